@@ -200,6 +200,36 @@ def test_a_session_and_its_will_outlive_their_node(cluster: list[Node], device: 
     assert watcher.bodies(1) == ["bye"]
 
 
+def test_a_will_that_waits_behind_dead_letters_does_not_replace_what_its_client_says_on_its_return(
+    cluster: list[Node], device: Devices, root: str
+) -> None:
+    old, watcher = device(), device().connect(cluster[0].mqtt)
+    old.paho.will_set(root, "offline", 1, retain=True)
+    old.connect(cluster[0].mqtt)
+    watcher.subscribe(root)
+    cluster[0].call("PUT", f"api/queues/%2F/{root}", {"durable": True})
+    fill = [BINARY, "perf", "--uri", f"amqp://{cluster[0].amqp}", "-u", root, "-y", "0", "-c", "1000", "-C", "30000"]
+    subprocess.run(fill, check=True, capture_output=True, timeout=PATIENCE)
+    flood = {"max-length": 0, "dead-letter-exchange": "amq.fanout"}
+    cluster[0].call("PUT", f"api/policies/%2F/{root}", {"pattern": f"^{root}$", "definition": flood})
+    assert device(old.name).connect(cluster[1].mqtt).publish(root, "online", retain=True) == 0
+    assert watcher.bodies(2) == ["offline", "online"]
+
+
+def test_a_session_that_has_its_suback_gets_every_retained_message_although_it_hangs_up(
+    cluster: list[Node], device: Devices, root: str
+) -> None:
+    publisher, name, count = device().connect(cluster[0].mqtt), b"\x00\x20" + root.encode(), 5000
+    for number in range(count - 1):
+        publisher.paho.publish(f"{root}/{number}", "x", 1, retain=True)
+    publisher.paho.publish(f"{root}/last", "x", 1, retain=True).wait_for_publish(PATIENCE)
+    with socket.create_connection(host_and_port(cluster[0].mqtt), PATIENCE) as link, link.makefile("rb") as reader:
+        link.sendall(b"\x10\x2c\x00\x04MQTT\x04\x00\x00\x00" + name)
+        link.sendall(b"\x82\x27\x00\x01\x00\x22" + root.encode() + b"/+\x01")
+        assert [hear(reader)[0], hear(reader)[0]] == [0x20, 0x90]
+    assert len(device(root).connect(cluster[1].mqtt, lasts=60).bodies(count)) == count
+
+
 def test_a_second_connection_takes_over_at_another_node_with_what_was_unacked(
     cluster: list[Node], device: Devices, root: str
 ) -> None:

@@ -34,6 +34,7 @@ use bytes::Bytes;
 use lockstep_protocol::channel::{Label, Request};
 use lockstep_protocol::ledger::Ledger;
 use lockstep_protocol::log::{ChannelCommand, Sender};
+use lockstep_protocol::machine::{Answer, Effect};
 use lockstep_protocol::peer::ChannelReport;
 use lockstep_protocol::{ChannelId, Epoch, Fault, Name};
 use std::collections::{BTreeMap, VecDeque};
@@ -164,7 +165,13 @@ impl Behaviour for Channel {
                 self.submission.guard(requested);
                 self.submission.charge(published);
             }
-            ToChannel::Effects(effects) => effects.into_iter().for_each(|effect| self.take_effect(effect)),
+            ToChannel::Effects(effects) => {
+                // The will of an MQTT client's last connection must not follow what it publishes on this one.
+                if effects.iter().any(|effect| matches!(effect, Effect::Answered(Answer::Session(_)))) {
+                    Box::pin(self.client.replica.wills_published()).await;
+                }
+                effects.into_iter().for_each(|effect| self.take_effect(effect))
+            }
             ToChannel::Browsed(id, event, guard) => self.take_browsed(id, event, guard),
             ToChannel::Read { consumer, run, found, guard } => self.take_found(consumer, run, found, guard),
             ToChannel::DrainAgain(consumer) => self.outbox.push(outbox::Item::Drained(consumer, None)),

@@ -77,6 +77,11 @@ enum Awaited {
         kind: u8,
         id: u16,
     },
+    /// A packet's results, which wait for the last of the retained messages to be queued.
+    AfterReplays {
+        id: u16,
+        results: Vec<Reason>,
+    },
     Replay(Name),
     Consume(Name),
 }
@@ -271,9 +276,13 @@ impl Mqtt {
             Awaited::Result(reason) => self.subscriptions.results.push(reason),
             Awaited::Results { kind, id } => {
                 let results = std::mem::take(&mut self.subscriptions.results);
-                put_results(&mut self.io.output.bytes, self.connect.version, kind, id, &results);
+                match kind {
+                    kind::SUBACK => self.acknowledge_subscribe(id, results),
+                    _ => put_results(&mut self.io.output.bytes, self.connect.version, kind, id, &results),
+                }
             }
-            Awaited::Replay(filter) => self.go_on_replaying(filter, outcome?),
+            Awaited::AfterReplays { id, results } => self.acknowledge_subscribe(id, results),
+            Awaited::Replay(filter) => self.end_replay_step(filter, outcome?),
             Awaited::Consume(consumer) => {
                 outcome.map(drop).or_else(|fault| self.lose_consumer(&consumer, fault.text))?
             }

@@ -10,7 +10,7 @@ use lockstep_protocol::wire::mqtt::{Failure, Reason, property, put_connack};
 use lockstep_protocol::{Cause, Fault, Name};
 
 impl Mqtt {
-    /// Asks for the session. The will is checked first, so that a client who is refused takes the session from nobody.
+    /// Asks for the session. A client whose own rights do not cover its will is refused first, and takes the session from nobody.
     pub(super) fn connect(&mut self) -> Result<(), Fault> {
         if let Some((will, _)) = &self.connect.will
             && let Some(Ok(Record::Publish(publish))) = Records::new(will).next()
@@ -53,9 +53,8 @@ impl Mqtt {
             self.add_subscription(filter, options);
         }
         self.subscriptions.withdrawn_qos = withdrawn_qos;
-        if withdrawn_qos > 0 {
-            self.consume_own_queue();
-        }
+        self.subscriptions.has_own_queue |= withdrawn_qos > 0;
+        self.consume_own_queue();
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use super::{Awaited, Done, Mqtt};
 use lockstep_protocol::channel::{Reply, Request};
 use lockstep_protocol::log::{MqttCommand, SubscriptionOptions};
 use lockstep_protocol::topic::{is_filter, is_shared, matching, queue_of, session_queue};
-use lockstep_protocol::wire::mqtt::{Reason, kind};
+use lockstep_protocol::wire::mqtt::{Reason, kind, put_results};
 use lockstep_protocol::{Fault, Name};
 use std::collections::BTreeMap;
 
@@ -19,12 +19,15 @@ const SHARED_PREFETCH: u16 = 128;
 pub(super) struct Subscriptions {
     own: BTreeMap<Name, SubscriptionOptions>,
     pub shared: BTreeMap<Name, SubscriptionOptions>,
+    pub has_own_queue: bool,
     has_own_consumer: bool,
     pub has_had_no_local: bool,
     /// The session's [`withdrawn_qos`](lockstep_protocol::log::SessionState::withdrawn_qos) when this connection began.
     pub withdrawn_qos: u8,
     /// The results so far of the packet that is next to be answered.
     pub results: Vec<Reason>,
+    /// How many subscriptions have retained messages that are yet to be queued.
+    replays: usize,
     /// The subscriptions that matched the last topic, which the next message often has too.
     last_match: (Vec<u8>, Vec<SubscriptionOptions>),
 }
@@ -77,25 +80,39 @@ impl Mqtt {
         }
     }
 
+    /// A replay does not outlive its connection, so a client that has its SUBACK must have no need to subscribe again.
+    pub(super) fn acknowledge_subscribe(&mut self, id: u16, results: Vec<Reason>) {
+        if self.subscriptions.replays > 0 {
+            return self.in_turn(Awaited::AfterReplays { id, results });
+        }
+        put_results(&mut self.io.output.bytes, self.connect.version, kind::SUBACK, id, &results);
+        self.consume_own_queue();
+    }
+
     fn note_failure(&mut self, fault: Fault) {
         let reason = self.note_refusal(fault.into());
         self.subscriptions.results.push(reason);
     }
 
-    pub(super) fn go_on_replaying(&mut self, filter: Name, reply: Reply) {
+    pub(super) fn end_replay_step(&mut self, filter: Name, reply: Reply) {
+        self.subscriptions.replays -= 1;
+        self.go_on_replaying(filter, reply);
+    }
+
+    fn go_on_replaying(&mut self, filter: Name, reply: Reply) {
         if let Reply::Replayed(Some(from)) = reply {
+            self.subscriptions.replays += 1;
             self.ask_session(MqttCommand::Replay { filter: filter.clone(), from }, Awaited::Replay(filter));
         }
     }
 
-    /// Notes a subscription that the session has, and starts its queue's consumer if there is none.
+    /// Notes a subscription that the session has, and starts the consumer of a shared one.
     pub(super) fn add_subscription(&mut self, filter: Name, options: SubscriptionOptions) {
         let all = &mut self.subscriptions;
         all.has_had_no_local |= options.no_local;
         if !is_shared(&filter) {
             all.own.insert(filter, options);
-            all.last_match = Default::default();
-            self.consume_own_queue();
+            (all.last_match, all.has_own_queue) = (Default::default(), true);
         } else if all.shared.insert(filter.clone(), options).is_none() {
             self.consume(
                 queue_of(&self.connect.client, &filter),
@@ -105,8 +122,9 @@ impl Mqtt {
         }
     }
 
+    /// Starts the consumer of the session's own queue, if there is such a queue and it has none yet.
     pub(super) fn consume_own_queue(&mut self) {
-        if !std::mem::replace(&mut self.subscriptions.has_own_consumer, true) {
+        if self.subscriptions.has_own_queue && !std::mem::replace(&mut self.subscriptions.has_own_consumer, true) {
             self.consume(session_queue(&self.connect.client), OWN_CONSUMER.into(), OWN_PREFETCH);
         }
     }
