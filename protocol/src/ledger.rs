@@ -77,10 +77,23 @@ impl<T> Ledger<T> {
 
     /// Puts removed values back under their old numbers.
     pub fn restore(&mut self, values: impl IntoIterator<Item = (u64, T)>) {
-        self.rows.retain(|(_, value)| value.is_some());
-        self.rows.extend(values.into_iter().map(|(number, value)| (number, Some(value))));
-        self.rows.make_contiguous().sort_by_key(|(number, _)| *number);
-        self.occupied = self.rows.len() as u64;
+        let (mut values, mut rowless) = (Vec::from_iter(values), Vec::new());
+        values.sort_by_key(|(number, _)| std::cmp::Reverse(*number));
+        self.occupied += values.len() as u64;
+        for (number, value) in values {
+            match self.row_of(number) {
+                Some(row) => self.rows[row].1 = Some(value),
+                None if self.rows.front().is_none_or(|(first, _)| number < *first) => {
+                    self.rows.push_front((number, Some(value)))
+                }
+                None => rowless.push((number, Some(value))),
+            }
+        }
+        // Only this goes through every row, and only after a removal that has done so too.
+        if !rowless.is_empty() {
+            self.rows.extend(rowless);
+            self.rows.make_contiguous().sort_by_key(|(number, _)| *number);
+        }
     }
 
     fn row_of(&self, number: u64) -> Option<usize> {
@@ -110,8 +123,12 @@ mod tests {
             assert!(ledger.rows.len() <= 2 * model.len() + 65);
         }
         assert!(ledger.len() == model.len() && model.iter().all(|(number, value)| ledger.get(*number) == Some(value)));
-        let first = ledger.pop_through(1).unwrap();
-        ledger.restore([first]);
-        assert_eq!(ledger.get(1), Some(&0));
+        for percent in [1, 50, 90, 100] {
+            let chosen = model.keys().filter(|number| **number == 1 || random.u8(..100) < percent);
+            let removed = Vec::from_iter(chosen.map(|number| (*number, ledger.remove(*number).unwrap())));
+            ledger.restore(removed);
+            let mut copy = ledger.clone();
+            assert!(ledger.len() == model.len() && std::iter::from_fn(|| copy.pop_through(u64::MAX)).eq(model.clone()));
+        }
     }
 }

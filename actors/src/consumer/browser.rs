@@ -63,8 +63,8 @@ struct Cursor {
     /// How many messages the last scan picked out, and how many there were.
     picked: usize,
     length: u64,
-    /// The queue's count of arrivals when it was found to have no more.
-    exhausted_at: Option<u64>,
+    /// The queue's counts of arrivals and of delayed messages when it was found to have no more.
+    exhausted_at: Option<(u64, u64)>,
 }
 
 impl Browser {
@@ -159,7 +159,8 @@ impl Cursor {
         let (name, id, known, last) = (self.name.clone(), self.queue, self.exhausted_at, self.last);
         let inspect = move |state: &Machine| {
             let info = state.host()?.queue_info(&name).filter(|info| id.is_none_or(|id| id == info.id))?;
-            let arrivals = info.counters.enqueued;
+            // A delayed message was counted when it came, and becomes ready later.
+            let arrivals = (info.counters.enqueued, info.delayed);
             Some((
                 info.id,
                 info.stream.is_some(),

@@ -9,7 +9,7 @@ mod items;
 mod screening;
 
 use super::{Client, Role};
-use crate::runtime::{Address, Behaviour, Permit, spawn};
+use crate::runtime::{Address, Behaviour, Guard, spawn};
 use crate::shared::hooks::Principal;
 use crate::shared::mailboxes::ToChannel;
 use crate::shared::plugin_router::PluginRouter;
@@ -23,7 +23,7 @@ use std::sync::Arc;
 #[derive(Default)]
 struct Waiting {
     parts: Vec<Vec<u8>>,
-    permits: Vec<Permit>,
+    guards: Vec<Guard>,
 }
 
 /// A channel's handle to its hook runner. Dropping it ends the actor, after all that has been submitted.
@@ -84,7 +84,8 @@ impl HookRunnerHandle {
         if waiting.parts.is_empty() {
             self.address.send(ToHookRunner::Pass);
         }
-        waiting.permits.push(client.requests.take(batch.parts.iter().map(Vec::capacity).sum()));
+        waiting.guards.push(Box::new(client.requests.take(batch.parts.iter().map(Vec::capacity).sum())));
+        waiting.guards.append(&mut batch.guards);
         waiting.parts.append(&mut batch.parts);
     }
 }
@@ -103,7 +104,7 @@ impl Behaviour for HookRunner {
             self.has_ended = true;
             return self.myself.stop(None);
         }
-        let Waiting { parts, permits } = std::mem::take(&mut *self.waiting.lock());
+        let Waiting { parts, guards } = std::mem::take(&mut *self.waiting.lock());
         let mut items = items::read(parts);
         self.ask_backend(&mut items).await;
         self.authorize(&mut items).await;
@@ -115,7 +116,7 @@ impl Behaviour for HookRunner {
             self.submit(run).await;
             self.is_behind |= run.last().is_some_and(Item::changes_routes);
         }
-        self.client.submit(Batch::default().guarded(permits));
+        self.client.submit(Batch::default().guarded(guards));
     }
 }
 

@@ -49,8 +49,8 @@ pub(super) struct Unsettled {
     pub handle: u32,
     /// The channel's delivery tag. A browsed copy has none.
     pub tag: Option<u64>,
-    /// The delivery's outcome is part of an open transaction.
-    pub is_enlisted: bool,
+    /// The transaction of which the delivery's outcome is a part.
+    pub enlisted_in: Option<u64>,
     /// The client has settled the delivery or left its link, so it cannot give it another outcome.
     pub is_forgotten: bool,
 }

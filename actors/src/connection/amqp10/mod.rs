@@ -41,6 +41,8 @@ const SILENCE_MAX: Duration = Duration::from_secs(60);
 const PERIOD_MAX: Duration = Duration::from_secs(10);
 /// How much may wait for sessions' windows before all of the connection's deliveries are held back.
 const BACKLOG_BYTES_MAX: usize = 256 << 20;
+/// How many answers to `drain` and `echo` may wait for sessions' windows.
+const WAITING_FLOWS_MAX: usize = 100_000;
 /// The number of the one channel.
 const CHANNEL: u16 = 0;
 
@@ -76,6 +78,7 @@ struct Shared {
     /// The links whose credit waits for [`Adapter::wake`].
     with_early_credit: Vec<LinkId>,
     backlogs: Budget,
+    waiting_flows: Budget,
     /// An alarm is on, so only coordinators and the management node give credit.
     is_blocked: bool,
     /// Why a frame could not be sent. No later frame is, and the connection ends.
@@ -162,6 +165,7 @@ impl Adapter for Amqp10 {
             declared,
             with_early_credit,
             backlogs,
+            waiting_flows: Budget::new(WAITING_FLOWS_MAX),
             is_blocked,
             oversized,
         };

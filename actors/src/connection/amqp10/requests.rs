@@ -9,6 +9,10 @@ use lockstep_protocol::log::Outcome;
 use lockstep_protocol::wire::amqp10::{Failure, Verdict};
 use std::collections::VecDeque;
 
+/// What an annotation counts against its client's requests. The channel has to read and store the whole message for it,
+/// and publishes that were read meanwhile would wait with their share of the budget of all publishers.
+const ANNOTATION_BYTES: usize = 1 << 20;
+
 #[derive(Default)]
 pub(super) struct Requests {
     pub gatherer: Gatherer,
@@ -112,7 +116,7 @@ impl Requests {
 
     /// Adds annotations to a delivery whose settlement is yet to be sent.
     pub fn annotate(&mut self, tag: u64, annotations: Bytes) {
-        let bytes = annotations.len();
+        let bytes = ANNOTATION_BYTES + annotations.len();
         self.gatherer.push_labelled(Request::Annotate { tag, annotations }, Label::default(), bytes);
     }
 

@@ -35,7 +35,9 @@ pub(super) struct Session {
     pub backlog: VecDeque<Waiting>,
     /// The unsettled deliveries by number. A delivery's id is its number less one.
     pub unsettled: Ledger<Unsettled>,
-    /// Up to this number, a delivery that is not unsettled may have been requeued without the client knowing.
+    /// The latest deliveries that have been requeued, perhaps without the client knowing.
+    pub requeued: BTreeSet<u64>,
+    /// Up to this number, any delivery that is not unsettled may be an earlier one of those.
     pub last_taken_back: u64,
     /// The links whose credit is to be checked once the frames that have come are taken.
     pub dirty: BTreeSet<u32>,
@@ -75,6 +77,7 @@ impl Session {
             remote_window: begin.incoming_window,
             backlog: VecDeque::new(),
             unsettled: Ledger::default(),
+            requeued: BTreeSet::new(),
             last_taken_back: 0,
             dirty: BTreeSet::new(),
             _counted: counted,
@@ -105,6 +108,13 @@ impl Session {
             flow.echo.then(|| self.put_flow(None, shared));
             return Ok(());
         };
+        if (flow.drain || flow.echo) && self.remote_window == 0 && !self.backlog.is_empty() {
+            if !shared.waiting_flows.has_room() {
+                let cause = format!("{} flows wait for an incoming-window", super::WAITING_FLOWS_MAX);
+                return Err(Condition::RESOURCE_LIMIT_EXCEEDED.because(cause));
+            }
+            self.backlog.push_back(Waiting::Guard(Box::new(shared.waiting_flows.take(1))));
+        }
         let (link, transaction) = (Self::link(&mut self.links, handle)?, flow.properties.entry("txn-id").as_binary());
         match &mut link.role {
             _ if link.stage > Stage::Open => {}

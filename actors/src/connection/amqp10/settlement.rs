@@ -10,6 +10,9 @@ use lockstep_protocol::channel::Request;
 use lockstep_protocol::log::Outcome;
 use lockstep_protocol::wire::amqp10::{Condition, Disposition, Failure, Verdict, Writer};
 
+/// How many requeued deliveries a session remembers one by one.
+const REQUEUED_MAX: usize = 1024;
+
 impl Session {
     pub fn take_disposition(&mut self, disposition: &Disposition, shared: &mut Shared) -> Result<(), Failure> {
         let Disposition { is_receiver, first, last, is_settled, state } = *disposition;
@@ -22,6 +25,8 @@ impl Session {
         let awaits_answer = !is_settled && transaction.is_none();
         let (mut next, end) = self.numbers_of(first, last)?;
         let mut taken_back = (end.min(self.last_taken_back) + 1).saturating_sub(next);
+        let known = self.requeued.range(next.max(self.last_taken_back + 1)..);
+        taken_back += known.take_while(|number| **number <= end).count() as u64;
         let mut settled = Vec::new();
         let annotations = state.annotations.map(|annotations| {
             let mut encoded = Vec::new();
@@ -33,10 +38,14 @@ impl Session {
         {
             next = number + 1;
             taken_back -= u64::from(number <= self.last_taken_back);
-            let Unsettled { handle, tag, is_enlisted, .. } = *delivery;
+            let Unsettled { handle, tag, enlisted_in, .. } = *delivery;
             delivery.is_forgotten |= is_settled;
             match (tag, transaction) {
-                _ if is_enlisted => {}
+                (_, Some((id, _))) if enlisted_in.is_some_and(|other| other != id) => {
+                    let cause = "the transaction settles a delivery that is part of another one";
+                    shared.transactions.fail(id, &Condition::ILLEGAL_STATE.because(cause));
+                }
+                _ if enlisted_in.is_some() => {}
                 (Some(tag), Some((id, outcome))) => {
                     let (place, annotations) = (Some((self.channel, number)), annotations.clone());
                     shared.transactions.enlist(
@@ -44,7 +53,7 @@ impl Session {
                         Enlisted { place, tag, outcome, annotations },
                         shared.io.broker.unfinished(),
                     )?;
-                    delivery.is_enlisted = true;
+                    delivery.enlisted_in = Some(id);
                 }
                 _ => {
                     self.unsettled.remove(number);
@@ -61,7 +70,7 @@ impl Session {
             }
         }
         if let Some((id, _)) = transaction.filter(|_| taken_back > 0) {
-            let cause = "the transaction settles a delivery that went back to its queue when its link ended";
+            let cause = "the transaction settles a delivery that has gone back to its queue";
             shared.transactions.fail(id, &Condition::ILLEGAL_STATE.because(cause));
         }
         if awaits_answer {
@@ -94,7 +103,7 @@ impl Session {
         while let Some((number, delivery)) = self.unsettled.first_from(next) {
             next = number + 1;
             delivery.is_forgotten |= is_leaving(delivery.handle);
-            if delivery.is_forgotten && !delivery.is_enlisted {
+            if delivery.is_forgotten && delivery.enlisted_in.is_none() {
                 // Much of it may be prefetch that nobody saw, so it counts only if the source asked for that. Its other
                 // default outcomes are not followed, since they would lose what nobody has handled.
                 let role = self.links.get(&delivery.handle).map(|link| &link.role);
@@ -103,8 +112,7 @@ impl Session {
                 if let Some(tag) = delivery.tag {
                     shared.requests.settle(tag, outcome);
                 }
-                self.unsettled.remove(number);
-                self.last_taken_back = self.last_taken_back.max(number);
+                self.note_requeued(number);
             }
         }
         self.backlog.retain(|waiting| match waiting {
@@ -124,9 +132,9 @@ impl Session {
     /// Takes a delivery out of a rolled-back transaction. Returns whether the client can still give it another outcome.
     pub fn restore(&mut self, number: u64) -> bool {
         match self.unsettled.first_from(number).filter(|(found, _)| *found == number) {
-            Some((_, delivery)) if !delivery.is_forgotten => std::mem::take(&mut delivery.is_enlisted),
+            Some((_, delivery)) if !delivery.is_forgotten => delivery.enlisted_in.take().is_some(),
             _ => {
-                self.unsettled.remove(number);
+                self.note_requeued(number);
                 false
             }
         }
@@ -134,18 +142,26 @@ impl Session {
 
     /// Requeues a delivery whose acquisition has been rolled back, unless it has been given an outcome meanwhile.
     pub fn undo_acquisition(&mut self, number: u64, shared: &mut Shared) {
-        if let Some(&Unsettled { tag: Some(tag), is_enlisted: false, .. }) = self.unsettled.get(number) {
-            self.unsettled.remove(number);
-            self.last_taken_back = self.last_taken_back.max(number);
+        if let Some(&Unsettled { tag: Some(tag), enlisted_in: None, .. }) = self.unsettled.get(number) {
+            self.note_requeued(number);
             shared.requests.settle(tag, Outcome::Fail);
             shared.put_disposition(self.channel, false, [(number - 1) as u32; 2], Some(Verdict::Released));
         }
     }
 
     /// Settles a delivery after its transaction's commit, whether or not that succeeded.
-    pub fn conclude(&mut self, number: u64, shared: &mut Shared) {
-        if self.unsettled.remove(number).is_some_and(|delivery| !delivery.is_forgotten) {
+    pub fn conclude(&mut self, number: u64, is_committed: bool, shared: &mut Shared) {
+        let delivery = if is_committed { self.unsettled.remove(number) } else { self.note_requeued(number) };
+        if delivery.is_some_and(|delivery| !delivery.is_forgotten) {
             shared.put_disposition(self.channel, false, [(number - 1) as u32; 2], None);
         }
+    }
+
+    /// Removes a delivery that goes back to its queue, so that a later outcome for it is known to have no effect.
+    fn note_requeued(&mut self, number: u64) -> Option<Unsettled> {
+        self.requeued.insert(number);
+        let forgotten = (self.requeued.len() > REQUEUED_MAX).then(|| self.requeued.pop_first()).flatten();
+        self.last_taken_back = self.last_taken_back.max(forgotten.unwrap_or(0));
+        self.unsettled.remove(number)
     }
 }

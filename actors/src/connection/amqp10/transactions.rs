@@ -196,7 +196,7 @@ impl Amqp10 {
     pub(super) fn conclude(&mut self, channel: u16, delivery_id: u32, enlisted: Vec<Enlisted>, fault: Option<Fault>) {
         for (channel, number) in enlisted.into_iter().filter_map(|delivery| delivery.place) {
             if let Some(session) = self.sessions.get_mut(&channel) {
-                session.conclude(number, &mut self.shared);
+                session.conclude(number, fault.is_none(), &mut self.shared);
             }
         }
         // A queue may have been deleted since it was declared.

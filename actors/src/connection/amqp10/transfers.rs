@@ -110,7 +110,7 @@ impl Session {
         }
         if delivery.progress.is_none() {
             link.delivery_count += 1;
-            let unsettled = Unsettled { handle, tag, is_enlisted: false, is_forgotten: false };
+            let unsettled = Unsettled { handle, tag, enlisted_in: None, is_forgotten: false };
             _ = if is_settled { self.unsettled.skip() } else { self.unsettled.push(unsettled) };
         }
         let mut tag = tag;

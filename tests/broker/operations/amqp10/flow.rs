@@ -178,3 +178,16 @@ async fn what_a_jms_consumer_has_only_prefetched_does_not_count_as_failed() {
         wire.news().await;
     }
 }
+
+#[tokio::test]
+async fn a_browser_at_the_end_gets_a_message_whose_delay_ends() {
+    let node = node_with_queue(json!({})).await;
+    let mut wire = Wire::open(&node).await;
+    wire.peer.attach(0, Descriptor::Source, |it| _ = it.string("q").null().null().null().null().null().symbol("copy"));
+    wire.peer.flow(Some((0, 0, 1, false)));
+    let properties = json!({ "headers": { "x-delay": 1000 } });
+    let message =
+        json!({ "routing_key": "q", "payload": "late", "payload_encoding": "string", "properties": properties });
+    node.call("POST", "exchanges/%2F/amq.default/publish", message).await;
+    assert_eq!(wire.message().await.text(), "late");
+}

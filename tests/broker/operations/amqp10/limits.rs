@@ -2,7 +2,7 @@
 
 use super::super::limits::{Bystander, capped_node};
 use super::Wire;
-use crate::peer::{Heard, encode, message};
+use crate::peer::{Heard, Peer, encode, message};
 use lockstep_protocol::wire::amqp10::{Descriptor, put_frame};
 use serde_json::json;
 
@@ -87,4 +87,18 @@ async fn an_answer_that_would_outgrow_the_clients_frames_ends_the_connection() {
         fields.describe(Descriptor::Source).list(|source| _ = source.string("q"));
     });
     wire.fails_with("connection amqp:frame-size-too-small").await;
+}
+
+#[tokio::test]
+async fn of_flows_that_wait_for_a_window() {
+    let node = super::node_with_queue(json!({})).await;
+    node.run(&["publish", "q", "waiting"]).await;
+    let mut wire = Wire::dial(&node, Peer::new(super::super::ADMIN, 0, 0)).await;
+    wire.peer.receiver(0, "q");
+    wire.peer.flow(Some((0, 0, 1, false)));
+    assert_eq!([wire.hear().await, wire.hear().await], [Heard::Begun, Heard::Attached(0)]);
+    let is_held = async || (node.fetch("queues/%2F/q").await["messages_unacknowledged"] == 1).then_some(());
+    crate::eventually("the delivery", is_held).await;
+    (0..200_000).for_each(|_| wire.peer.flow(Some((0, 0, 1, false))));
+    wire.fails_with("session amqp:resource-limit-exceeded").await;
 }

@@ -15,6 +15,16 @@ impl Wire {
         self.peer.declare(COORDINATOR);
         self.outcome().await.1
     }
+
+    /// Sends a result and accepts a delivery in the transaction, and expects its commit to be rejected.
+    async fn fails_to_commit(&mut self, delivery: u32, id: &[u8], sender: u32, cause: &str) {
+        self.peer.send(sender, Some(id), &message("result"));
+        self.outcome().await;
+        self.peer.settle(delivery, Descriptor::Accepted, Some(id));
+        self.peer.discharge(COORDINATOR, id, false);
+        let failure = self.failure().await;
+        assert!(failure.contains("amqp:transaction:rollback") && failure.contains(cause), "{failure}");
+    }
 }
 
 #[tokio::test]
@@ -79,8 +89,34 @@ async fn a_transaction_that_one_queue_refuses_changes_none() {
     wire.fails_with("delivery amqp:transaction:rollback").await;
     wire.peer.send(0, None, &message("alone"));
     wire.fails_with("delivery amqp:resource-limit-exceeded").await;
+
+    // The delivery has gone back to its queue, so a second try must not publish its result.
+    wire.peer.declare(3);
+    let (_, id) = wire.outcome().await;
+    wire.fails_to_commit(held.id, &id, 1, "has gone back").await;
     node.holds("other", 1).await;
     assert_eq!(node.take_all("other").await, ["before"]);
+}
+
+#[tokio::test]
+async fn a_transaction_is_rolled_back_if_its_delivery_is_in_another_or_has_gone_back_with_that() {
+    let node = node_with_queue(json!({})).await;
+    node.channel().await.1.fill("q", ["input"]).await;
+    let mut wire = Wire::open(&node).await;
+    wire.sender(0, "q").await;
+    let first = wire.begin_transaction().await;
+    wire.peer.receiver(1, "q");
+    wire.peer.flow(Some((1, 0, 1, false)));
+    let held = wire.message().await;
+    wire.peer.settle(held.id, Descriptor::Accepted, Some(&first));
+    for cause in ["part of another", "has gone back"] {
+        wire.peer.declare(COORDINATOR);
+        let (_, id) = wire.outcome().await;
+        wire.fails_to_commit(held.id, &id, 0, cause).await;
+        wire.peer.discharge(COORDINATOR, &first, true);
+        wire.outcome().await;
+    }
+    assert_eq!(node.take_all("q").await, ["input"]);
 }
 
 #[tokio::test]
