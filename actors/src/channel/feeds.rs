@@ -6,7 +6,7 @@ use lockstep_protocol::log::{
     Attachment, ChannelCommand, CopyDefinition, Event, EventReader, FeedCommand, ParameterKey, put_command, put_copy,
 };
 use lockstep_protocol::message::{Message, Properties, Property};
-use lockstep_protocol::wire::amqp10::put_changed;
+use lockstep_protocol::wire::amqp10::without_user;
 use lockstep_protocol::{Cause, ConsumerId, Fault, Name};
 
 /// The most that a feed event may have beside its body.
@@ -85,16 +85,8 @@ impl Channel {
                     let properties = Properties::checked(message.properties)?;
                     let anonymous = properties.with(Property::UserId, None);
                     self.client.validate(&anonymous, message.body.len() as u64)?;
-                    match properties.get(Property::UserId).filter(|_| !keeps_user) {
-                        Some(_) => {
-                            let mut changed = Vec::new();
-                            put_changed(
-                                &mut changed,
-                                &message,
-                                &Message { properties: &anonymous.to_bytes(), ..message },
-                            );
-                            put_copy(&mut records, serial, &Message::parse(&changed)?);
-                        }
+                    match (!keeps_user).then(|| without_user(&message)).flatten() {
+                        Some(changed) => put_copy(&mut records, serial, &Message::parse(&changed)?),
                         None => put_copy(&mut records, serial, &message),
                     }
                 }

@@ -53,6 +53,22 @@ pub fn put_changed(out: &mut Vec<u8>, before: &Message, after: &Message) {
     }
 }
 
+/// The stored form of a message without its `user-id`, if either of its forms has one. The two need not agree.
+pub fn without_user(message: &Message) -> Option<Vec<u8>> {
+    let (properties, mut out) = (message.parsed_properties(), Vec::new());
+    let sections = message.original.and_then(|original| Sections::parse(original.payload()).ok());
+    let is_in_original = sections.and_then(|it| it.properties.fields().ok()).is_some_and(|[_, user]| !user.is_null());
+    (is_in_original || properties.get(Property::UserId).is_some()).then(|| {
+        let [before, after] = [Some(&b"any"[..]), None].map(|user| properties.with(Property::UserId, user).to_bytes());
+        put_changed(
+            &mut out,
+            &Message { properties: &before, ..*message },
+            &Message { properties: &after, ..*message },
+        );
+        out
+    })
+}
+
 /// The stored form of a message that has been given these annotations, if it could have been published with them.
 /// Only names that begin with `x-` count, since the specification reserves the others. Its deaths are the broker's to write.
 pub fn annotated(message: &Message, annotations: Value) -> Result<Vec<u8>, Failure> {

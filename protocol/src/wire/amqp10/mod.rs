@@ -13,7 +13,7 @@ mod value;
 mod writer;
 
 pub use address::{Address, NodeKind};
-pub use amendment::{annotated, put_changed};
+pub use amendment::{annotated, put_changed, without_user};
 pub use arrival::{Arrival, CONTAINER_HEADER, TIMELESS, expiry_time, put_field, ttl_until};
 pub use departure::{plain_body, put_departure};
 pub use failure::{Condition, Failure};

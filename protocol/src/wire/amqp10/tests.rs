@@ -104,6 +104,22 @@ fn addresses() {
 }
 
 #[test]
+fn a_user_id_is_removed_from_the_1_0_form_also_if_the_other_form_has_none() {
+    let record = record_of(&written(|writer| {
+        writer.describe(Descriptor::Properties).list(|fields| _ = fields.null().binary(b"admin"));
+        writer.describe(Descriptor::Data).binary(b"body");
+    }));
+    let honest = message_in(record.as_ref().unwrap());
+    let anonymous = honest.parsed_properties().with(Property::UserId, None).to_bytes();
+    for message in [honest, Message { properties: &anonymous, ..honest }] {
+        let stored = without_user(&message).unwrap();
+        let message = Message::parse(&stored).unwrap();
+        assert!(!stored.windows(5).any(|it| it == b"admin") && message.original.is_some() && message.body == b"body");
+        assert_eq!(without_user(&message), None);
+    }
+}
+
+#[test]
 fn a_user_id_that_does_not_fit_is_refused() {
     let with_user = |user: &[u8]| {
         record_of(&written(|writer| {
