@@ -182,7 +182,7 @@ async fn members_speak_tls_and_one_with_a_strange_certificate_stays_out() {
         node.flags = files.flags(&["--peer-tls"]);
         node.start();
     }
-    nodes[0].logs("no link to node n3: TLS failed").await;
+    nodes[0].logs("no connection to node n3: TLS failed").await;
     authority.install(&stranger);
     nodes[0].ready().await.call("PUT", "queues/%2F/q", json!({ "durable": true })).await;
     nodes[2].ready().await.fetch("queues/%2F/q").await;

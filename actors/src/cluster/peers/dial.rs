@@ -40,7 +40,7 @@ pub(crate) async fn keep_connected(context: Arc<Context>, peer: NodeId, kind: Co
                     tracing::info!("connected to node {name}");
                 }
                 (retry, last_error) = (RETRY_MIN, String::new());
-                context.peers.states.update(|_| *connection.queue.lock() = Some(Queue { version, ..Queue::default() }));
+                context.peers.states.update(|_| *connection.queue.lock() = Some(Queue::of_version(version)));
                 (*state.dialled.lock(), failures) = (address.clone(), 0);
                 let connected = Connected(&context, connection);
                 context.replicas().iter().for_each(|replica| replica.on_peer(peer, PeerEvent::Connected));
@@ -59,7 +59,7 @@ pub(crate) async fn keep_connected(context: Arc<Context>, peer: NodeId, kind: Co
         };
         let cause = if error.kind() == ErrorKind::UnexpectedEof { "it hung up".into() } else { error.to_string() };
         if kind == ConnectionKind::Control && is_best && cause != last_error {
-            tracing::warn!("no link to node {name}: {cause}");
+            tracing::warn!("no connection to node {name}: {cause}");
             last_error = cause;
         }
         let _ = timeout(retry, connection.has_dialled_in.notified()).await;

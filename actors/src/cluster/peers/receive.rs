@@ -60,7 +60,7 @@ pub(crate) async fn receive(context: Arc<Context>, socket: Socket, evictable: Ev
     };
     match error.kind() {
         ErrorKind::TimedOut => {}
-        ErrorKind::InvalidData => tracing::warn!("dropped a link from node {}: {error}", context.name_of(peer)),
+        ErrorKind::InvalidData => tracing::warn!("dropped a connection from node {}: {error}", context.name_of(peer)),
         _ => context.replicas().iter().for_each(|replica| replica.on_peer(peer, PeerEvent::Reset)),
     }
     None

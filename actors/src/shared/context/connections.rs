@@ -71,9 +71,45 @@ pub(crate) struct PeerConnection {
 #[derive(Default)]
 pub(crate) struct Queue {
     /// The latest format version that the peer and this node share.
-    pub version: u32,
-    pub frames: VecDeque<Frame>,
-    pub bytes: usize,
+    version: u32,
+    frames: Frames,
+    /// Nothing holds back the sender of direct replies, so they wait apart, and cannot crowd out Raft's frames.
+    replies: Frames,
+    /// How many bytes of other frames go ahead of the next reply.
+    bytes_before_reply: usize,
+}
+
+#[derive(Default)]
+struct Frames {
+    all: VecDeque<Frame>,
+    bytes: usize,
+}
+
+impl Queue {
+    pub fn of_version(version: u32) -> Self {
+        Self { version, ..Self::default() }
+    }
+
+    fn push(&mut self, frame: Frame) -> bool {
+        let frames = if matches!(frame.head, Head::Reply { .. }) { &mut self.replies } else { &mut self.frames };
+        let is_taken = frames.bytes < QUEUED_BYTES_MAX && frame.head.version() <= self.version;
+        if is_taken {
+            frames.bytes += frame.weight();
+            frames.all.push_back(frame);
+        }
+        is_taken
+    }
+
+    /// Gives the replies and the other frames equal shares of the bytes, while both wait.
+    fn pop(&mut self) -> Option<Frame> {
+        let is_reply = !self.replies.all.is_empty() && (self.bytes_before_reply == 0 || self.frames.all.is_empty());
+        let frames = if is_reply { &mut self.replies } else { &mut self.frames };
+        let frame = frames.all.pop_front()?;
+        let bytes = frame.weight();
+        frames.bytes -= bytes;
+        self.bytes_before_reply = if is_reply { bytes } else { self.bytes_before_reply.saturating_sub(bytes) };
+        Some(frame)
+    }
 }
 
 impl Peers {
@@ -148,18 +184,30 @@ impl Peer {
 
 impl PeerConnection {
     pub fn push(&self, frame: Frame) -> bool {
-        let mut queue = self.queue.lock();
-        let takes_it = |queue: &&mut Queue| queue.bytes < QUEUED_BYTES_MAX && frame.head.version() <= queue.version;
-        let Some(queue) = queue.as_mut().filter(takes_it) else { return false };
-        queue.bytes += frame.weight();
-        queue.frames.push_back(frame);
-        self.filled.notify_one();
-        true
+        let is_taken = self.queue.lock().as_mut().is_some_and(|queue| queue.push(frame));
+        is_taken.then(|| self.filled.notify_one());
+        is_taken
     }
 
     pub fn pop(&self) -> Option<Frame> {
-        let mut queue = self.queue.lock();
-        let queue = queue.as_mut()?;
-        queue.frames.pop_front().inspect(|frame| queue.bytes -= frame.weight())
+        self.queue.lock().as_mut()?.pop()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use lockstep_protocol::{ChannelId, GroupId};
+
+    #[test]
+    fn direct_replies_neither_crowd_out_other_frames_nor_starve_behind_them() {
+        let (mut queue, blobs, group) = (Queue::of_version(2), vec![Bytes::from(vec![0; 1 << 20])], GroupId(1));
+        let reply = || Frame { head: Head::Reply { group, channel: ChannelId(1) }, blobs: blobs.clone() };
+        while queue.push(reply()) {}
+        for _ in 0..3 {
+            assert!(queue.push(Frame { head: Head::Propose { group, oldest: 0, term: 0 }, blobs: blobs.clone() }));
+        }
+        let are_replies = [(); 7].map(|()| matches!(queue.pop().unwrap().head, Head::Reply { .. }));
+        assert_eq!(are_replies, [true, false, true, false, true, false, true]);
     }
 }
