@@ -1,7 +1,7 @@
 //! Federation's parameters, and the links that follow from them and the policies.
 
 use super::keys::{self, Checked, Number, PaceKeys, Prefetch, invalid, one_of};
-use super::plan::{Id, Intake, Job, Kind, Pace, Plan, Queue, Rewrite, Source, Target, Trail, name_at_source};
+use super::plan::{Id, Intake, Job, Kind, Named, Pace, Plan, Queue, Rewrite, Source, Target, Trail, name_at_source};
 use super::{UPSTREAM, UPSTREAM_SET};
 use crate::client::Uri;
 use crate::input::{Flag, Short, keys_of};
@@ -102,18 +102,35 @@ fn upstream(parameter: &Parameter, overrides: Map<String, Value>) -> Checked<Ups
 
 pub(super) fn jobs(parameters: &[Parameter], governed: &[Governed], cluster_id: &str) -> Vec<Job> {
     let mut jobs = Vec::new();
-    let policy_of = |subject: &Governed| table_of(subject.policy.clone()).unwrap_or_default();
-    // Neighbouring queues and exchanges mostly share a policy.
-    for subjects in governed.chunk_by(|left, right| left.policy == right.policy) {
-        for upstream in chosen(parameters, &policy_of(&subjects[0])) {
+    for subjects in by_policy(governed) {
+        for upstream in chosen(parameters, &subjects[0]).into_iter().filter_map(|(_, upstream)| upstream) {
             jobs.extend(subjects.iter().filter_map(|subject| upstream.job(subject, cluster_id)));
         }
     }
     jobs
 }
 
-/// Returns the upstreams that a policy names, leaving out those that have not been set.
-fn chosen<'a>(parameters: &'a [Parameter], policy: &Table) -> Vec<Upstream<'a>> {
+pub(super) fn named(parameters: &[Parameter], governed: &[Governed]) -> Named {
+    let mut named = Named::new();
+    for subjects in by_policy(governed) {
+        for (parameter, _) in chosen(parameters, &subjects[0]) {
+            named.extend(subjects.iter().filter_map(|subject| match &subject.resource {
+                Resource::Exchange(name) => Some((parameter.name.clone(), Some(Name::from_text(name)))),
+                _ => None,
+            }));
+        }
+    }
+    named
+}
+
+/// Neighbouring queues and exchanges mostly share a policy.
+fn by_policy(governed: &[Governed]) -> impl Iterator<Item = &[Governed]> {
+    governed.chunk_by(|left, right| left.policy == right.policy)
+}
+
+/// Returns the parameters that the subject's policy names, each with its upstream if that can run.
+fn chosen<'a>(parameters: &'a [Parameter], subject: &Governed) -> Vec<(&'a Parameter, Option<Upstream<'a>>)> {
+    let policy = table_of(subject.policy.clone()).unwrap_or_default();
     let all = |component: &'a str| parameters.iter().filter(move |parameter| parameter.component == component);
     let text = |key| policy.get(key).and_then(|value| value.as_string()).map(|text| Name::from(text).to_text());
     let (one, set, pattern) = (text(UPSTREAM), text(UPSTREAM_SET), text("federation-upstream-pattern"));
@@ -123,13 +140,13 @@ fn chosen<'a>(parameters: &'a [Parameter], policy: &Table) -> Vec<Upstream<'a>> 
             || set.as_deref() == Some("all")
             || pattern.iter().any(|it| it.matches(name.as_bytes()))
     };
-    let named = all(UPSTREAM).filter(|it| is_named(&it.name)).filter_map(|it| upstream(it, Map::new()).ok());
+    let named = all(UPSTREAM).filter(|it| is_named(&it.name)).map(|it| (it, upstream(it, Map::new()).ok()));
     let in_set = all(UPSTREAM_SET).filter(|it| Some(&it.name) == set.as_ref()).flat_map(|set| {
         members(set).into_iter().flatten().filter_map(move |(name, overrides)| {
             let parameter = all(UPSTREAM).find(|it| it.name == name)?;
             // Without this check, one user could point another's login at whatever that login can read.
             let may_override = overrides.is_empty() || set.is_privileged || set.author == parameter.author;
-            upstream(parameter, overrides).ok().filter(|_| may_override)
+            Some((parameter, upstream(parameter, overrides).ok().filter(|_| may_override)))
         })
     });
     named.chain(in_set).collect()

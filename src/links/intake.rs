@@ -61,12 +61,28 @@ pub(super) async fn prepare(plan: &Plan, client: &mut Client) -> Result<(), Fail
 /// Rebinds the queue of a link whose plan has changed. The messages in the queue stay.
 pub(super) async fn change(plan: &Plan, next: &Plan, client: &mut Client) -> Result<(), Failure> {
     let old = plan.source.intake.clone().filter(|_| next.source.intake != plan.source.intake);
-    let Some(Intake::Key { exchange, key }) = old else { return Ok(()) };
+    let Some(Intake::Key { .. }) = old else { return Ok(()) };
     if let Some(Intake::Key { exchange, key }) = next.source.intake.clone() {
         client.call(&queue_binding(plan, exchange, key)).await?;
     }
-    let (queue, arguments) = (plan.source.queue.name.clone(), Table::default());
-    client.call(&Method::QueueUnbind { queue, exchange, routing_key: key, arguments }).await.map(drop)
+    unbind(plan, client).await
+}
+
+/// Stops a link's own queue from collecting more messages.
+pub(super) async fn unbind(plan: &Plan, client: &mut Client) -> Result<(), Failure> {
+    match plan.source.intake.clone() {
+        None | Some(Intake::Federated { outlives_link: true, .. }) => {}
+        Some(Intake::Key { exchange, key }) => {
+            let (queue, arguments) = (plan.source.queue.name.clone(), Table::default());
+            client.call(&Method::QueueUnbind { queue, exchange, routing_key: key, arguments }).await?;
+        }
+        Some(Intake::Federated { .. }) => {
+            for internal in internal_exchanges(plan) {
+                client.call(&deletion(internal)).await?;
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Removes what the link has declared for itself, and returns whether its queue was among that.
@@ -74,11 +90,7 @@ pub(super) async fn remove(plan: &Plan, client: &mut Client) -> Result<bool, Fai
     match plan.source.intake {
         None | Some(Intake::Federated { outlives_link: true, .. }) => return Ok(false),
         Some(Intake::Key { .. }) => {}
-        Some(Intake::Federated { .. }) => {
-            for internal in internal_exchanges(plan) {
-                client.call(&deletion(internal)).await?;
-            }
-        }
+        Some(Intake::Federated { .. }) => unbind(plan, client).await?,
     }
     let (queue, [if_unused, if_empty, no_wait]) = (plan.source.queue.name.clone(), [false; 3]);
     client.call(&Method::QueueDelete { queue, if_unused, if_empty, no_wait }).await.map(|_| true)

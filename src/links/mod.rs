@@ -27,10 +27,11 @@ pub(crate) use uris::{name_virtual_hosts, uris_in, virtual_host_of, with_ends_of
 
 use lockstep_actors::plugin::{Context, Governed, Hooks, Parameter, Plugin, Result};
 use lockstep_protocol::Name;
-use plan::{Id, Job};
+use plan::{Id, Job, Named};
 use std::collections::BTreeMap;
 use std::time::Duration;
 use task_set::{TaskSet, Updates};
+use tokio::sync::watch;
 
 pub(crate) const SHOVEL: &str = "shovel";
 pub(crate) const MIRROR: &str = "mirror";
@@ -107,11 +108,14 @@ async fn run_when_leased(context: Context, mut parameters: Updates<Vec<Parameter
 /// Runs a virtual host's links, until it has no parameters left and all its links have been cleaned up.
 async fn run_links(context: &Context, epoch: u64, parameters: &mut Updates<Vec<Parameter>>) -> Result {
     let (host, cluster_id, mut governed) = (context.clone(), context.cluster_id().await, Vec::new());
-    let mut links = TaskSet::new(move |_: &Id, jobs| task::run(host.clone(), epoch, jobs));
+    let (naming, named) = watch::channel(Named::new());
+    let mut links = TaskSet::new(move |_: &Id, jobs| task::run(host.clone(), epoch, jobs, named.clone()));
     loop {
         let current = parameters.borrow_and_update().clone().unwrap_or_default();
         let federates = current.iter().any(|parameter| parameter.component == UPSTREAM);
         governed.retain(|_| federates);
+        let shovels = current.iter().filter(|it| it.component == SHOVEL).map(|it| (it.name.clone(), None));
+        naming.send_replace(shovels.chain(federation::named(&current, &governed)).collect());
         links.assign(jobs(&current, &governed, &cluster_id));
         if current.is_empty() && links.is_empty() {
             return Ok(());

@@ -32,6 +32,10 @@ pub(super) struct Id {
     pub subject: Option<(Name, Name)>,
 }
 
+/// The links that parameters and policies ask for, whether or not they can run: each shovel, and each upstream with the
+/// local name of an exchange that it feeds.
+pub(super) type Named = BTreeSet<(String, Option<Name>)>;
+
 /// The routing key and arguments of each binding.
 pub(super) type Bindings = BTreeSet<(Name, Table)>;
 

@@ -214,7 +214,9 @@ impl Link {
     }
 
     /// Removes what the source keeps for the link, unless the next plan will use it.
-    pub async fn clean_up(&self, next: Option<&Plan>) -> Result<(), SideError> {
+    ///
+    /// A link that `is_named` has been changed or cannot run, and has not been deleted, so its messages must stay.
+    pub async fn clean_up(&self, next: Option<&Plan>, is_named: bool) -> Result<(), SideError> {
         let plan = &*self.plan;
         let has_same_queue = next.is_some_and(|next| next.source.queue.name == plan.source.queue.name);
         let reads_the_same =
@@ -225,6 +227,13 @@ impl Link {
         let is_reused = has_same_source && has_same_destination || has_same_queue && plan.id.kind == Kind::Mirror;
         if is_reused || has_nothing_there || plan.source.is_address {
             return Ok(());
+        }
+        let is_read_on = has_same_queue && next.is_some_and(|next| next.source_uris == plan.source_uris);
+        if plan.source.intake.is_some() && is_named && !is_read_on {
+            let queue = &plan.source.queue.name;
+            tracing::warn!(
+                "{plan} leaves the queue '{queue}' at its source; delete that unless the link reads it again"
+            );
         }
         let (source, destination) = tokio::join!(biased; self.connect_anywhere(Side::Source), async {
             tokio::time::timeout(std::time::Duration::from_secs(3), self.connect_anywhere(Side::Destination)).await
@@ -250,6 +259,7 @@ impl Link {
         // This is done as the feed's reader, so that a later link of the same name fences it off.
         let is_deleted = match next {
             Some(next) => intake::change(plan, next, &mut source).await.map(|()| false).at(Side::Source)?,
+            None if is_named => intake::unbind(plan, &mut source).await.map(|()| false).at(Side::Source)?,
             None => intake::remove(plan, &mut source).await.at(Side::Source)?,
         };
         if releases && !is_deleted {

@@ -2,19 +2,20 @@
 
 use super::ends::Ending;
 use super::link::Link;
-use super::plan::Job;
+use super::plan::{Job, Named};
 use super::status::{self, State};
 use super::task_set::Updates;
 use lockstep_actors::plugin::{Context, Result};
 use lockstep_protocol::Name;
 use std::time::Duration;
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 /// How long messages in flight get to finish when a link is changed or deleted.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) async fn run(context: Context, epoch: u64, mut jobs: Updates<Job>) -> Result {
+pub(super) async fn run(context: Context, epoch: u64, mut jobs: Updates<Job>, named: watch::Receiver<Named>) -> Result {
     let current = |jobs: &Updates<Job>| jobs.borrow().as_ref().map(|job| job.plan.clone());
     while let Some(plan) = current(&jobs) {
         let (status, report) = status::report(&context, plan.clone(), epoch);
@@ -35,7 +36,8 @@ pub(super) async fn run(context: Context, epoch: u64, mut jobs: Updates<Job>) ->
             () = superseded => {}
         }
         drop(report);
-        let cause = match timeout(CLEAN_UP_TIMEOUT, link.clean_up(current(&jobs).as_deref())).await {
+        let is_named = named.borrow().contains(&(plan.id.name.clone(), plan.id.subject.clone().map(|(own, _)| own)));
+        let cause = match timeout(CLEAN_UP_TIMEOUT, link.clean_up(current(&jobs).as_deref(), is_named)).await {
             Ok(Ok(())) => continue,
             Ok(Err(error)) => error.to_string(),
             Err(_) => "there was no answer".into(),

@@ -139,3 +139,29 @@ async fn two_upstreams_on_one_broker_share_nothing() {
     down.holds("q", 1).await;
     assert_eq!(down.running("new").await["failures"], 0);
 }
+
+#[tokio::test]
+async fn an_upstreams_backlog_stays_when_its_link_is_changed_or_cannot_run() {
+    let [up, down] = two_nodes().await;
+    let ((_one, publisher), (_other, channel)) = (up.channel().await, down.channel().await);
+    let full = json!({ "x-max-length": 0, "x-overflow": "reject-publish" });
+    down.call("PUT", "queues/%2F/q", json!({ "durable": true, "arguments": full })).await;
+    channel.bind("q", "amq.topic", "a").await;
+    down.federate("^amq.topic$", "exchanges").await;
+    down.set_link("federation-upstream", "up", json!({ "uri": up.uri() })).await;
+    up.is_tapped("amq.topic", 1).await;
+    publisher.send("amq.topic", "a", "first").await.await.unwrap();
+
+    down.set_link("federation-upstream", "up", json!({ "uri": up.uri(), "exchange": "amq.direct" })).await;
+    up.is_tapped("amq.topic", 0).await;
+    up.is_tapped("amq.direct", 1).await;
+    publisher.send("amq.direct", "a", "second").await.await.unwrap();
+
+    let value = json!({ "uri": format!("amqps://{}?verify=verify_none", up.amqp), "exchange": "amq.direct" });
+    let parameter = json!({ "vhost": "/", "component": "federation-upstream", "name": "up", "value": value });
+    down.call("POST", "definitions", json!({ "parameters": [parameter] })).await;
+    up.is_tapped("amq.direct", 0).await;
+    let ready = async || super::super::column(&up.fetch("queues").await, "messages_ready");
+    eventually("both backlogs", async || (ready().await == json!([1, 1])).then_some(())).await;
+    assert_eq!(down.log().matches("leaves the queue").count(), 2);
+}
