@@ -14,10 +14,11 @@ use lockstep_protocol::{GroupId, Name};
 
 const PARTS_IN_FLIGHT: usize = 4;
 
-pub(super) async fn take(call: Call) -> Reply {
+pub(super) async fn take(mut call: Call) -> Reply {
     // The barriers keep a node that is cut off from exporting an old state.
     let catch_up = async |group| committed(call.api.operator.barrier(group)).await;
     catch_up(GroupId::METADATA).await?;
+    call.metadata = call.api.operator.metadata().await;
     let mut exports = Vec::new();
     for host in call.hosts().await? {
         catch_up(host.group).await.map_err(|_| {

@@ -1,7 +1,7 @@
 //! Restoring a backup, or a part of it, into a running cluster. A restore that has an id goes on where it stopped.
 
 use super::body::next_piece;
-use super::call::{Call, blocking};
+use super::call::{Call, blocking, done};
 use super::definitions::Scope;
 use super::stalls::STALL_TIMEOUT;
 use super::{Problem, Reply};
@@ -9,7 +9,7 @@ use crate::backup::{Part, Reader, Selection};
 use crate::input::Object;
 use axum::body::Body;
 use lockstep_actors::operator::Import;
-use lockstep_protocol::machine::{SALVAGE_QUEUE, Subject};
+use lockstep_protocol::machine::{Metadata, SALVAGE_QUEUE, Subject};
 use lockstep_protocol::{Epoch, Name};
 use serde_json::json;
 use std::collections::BTreeSet;
@@ -52,8 +52,27 @@ pub(super) async fn restore(call: Call, body: Body) -> Reply {
         false => "the restore stopped part of the way, so purge its queues and delete its streams before the next try",
     };
     let messages = restore.put_messages(upload).await.map_err(|problem| problem.at(advice))?;
-    not_honoured.extend(restore.conclude().await?);
-    call.one(json!({ "messages": messages, "resumed": !restore.resumed.is_empty(), "paused": paused, "not_honoured": not_honoured }))
+    // A caller whose login the backup has replaced could not come back to have the progress forgotten.
+    let account = |it: &Metadata| Some(it.users.get(call.caller.internal_name()?)?.account.clone());
+    let keeps = call.flag("keep") && account(&call.metadata) == account(&*call.api.operator.metadata().await);
+    not_honoured.extend(restore.conclude(keeps).await?);
+    let kept = restore
+        .filled
+        .iter()
+        .filter(|_| keeps)
+        .map(|host| json!({ "vhost": host.to_text(), "progress": id.0.to_string() }));
+    call.one(json!({
+        "messages": messages, "resumed": !restore.resumed.is_empty(), "paused": paused, "not_honoured": not_honoured,
+        "kept": Vec::from_iter(kept),
+    }))
+}
+
+/// Forgets the progress that a restore has kept, in case its answer were lost and it were repeated.
+pub(super) async fn forget(call: Call) -> Reply {
+    let id = call.part("progress").and_then(|text| Uuid::parse_str(text).ok());
+    let id = id.ok_or_else(|| Problem::invalid("expected the 'progress' of a restore's answer"))?;
+    unless_stalled(call.api.operator.forget_import(call.host().await?.group, Epoch(id))).await?;
+    done()
 }
 
 fn selection_in(call: &Call) -> Reply<Option<Selection>> {
@@ -137,11 +156,13 @@ impl Restore<'_> {
         Ok(import)
     }
 
-    /// Forgets the restore's progress, and returns a line for each virtual host that has salvaged messages.
-    async fn conclude(&self) -> Reply<Vec<String>> {
+    /// Forgets the restore's progress unless that is to be kept, and returns a line for each virtual host that has salvaged messages.
+    async fn conclude(&self, keeps: bool) -> Reply<Vec<String>> {
         let (metadata, mut lines) = (self.call.api.operator.metadata().await, Vec::new());
         for (name, group) in self.filled.iter().filter_map(|name| Some((name, metadata.group_of(name)?))) {
-            unless_stalled(self.call.api.operator.forget_import(group, self.id)).await?;
+            if !keeps {
+                unless_stalled(self.call.api.operator.forget_import(group, self.id)).await?;
+            }
             let state = self.call.api.state(group, Subject::TheseQueues(vec![SALVAGE_QUEUE.into()])).await;
             if let Some(queue) = state.ok().and_then(|state| state.queue_info(SALVAGE_QUEUE.as_bytes())) {
                 let messages = crate::text::messages(queue.messages());

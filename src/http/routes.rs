@@ -201,7 +201,8 @@ fn administrator() -> Routes {
         .route("/api/user-limits/{user}/{name}", put(limits::put).delete(limits::delete))
         .route("/api/definitions-check", post(definitions::try_out))
         .route("/api/backup", get(backup::take))
-        .route("/api/restore", post(restore::restore));
+        .route("/api/restore", post(restore::restore))
+        .route("/api/restore/{vhost}/{progress}", delete(restore::forget));
     let routes = ["/api", "/api/users/{user}", "/api/vhosts/{vhost}"].into_iter().fold(routes, |routes, owner| {
         routes
             .route(&format!("{owner}/permissions"), get(permissions::list))

@@ -134,7 +134,14 @@ pub(super) fn restore(client: &Client, Restore { file, only_vhost, queue, new_na
             }
         }
     });
-    let answer = client.upload(&["restore"], &format!("id={id}{query}"), Body::new(body))?;
+    let answer = client.upload(&["restore"], &format!("id={id}&keep=true{query}"), Body::new(body))?;
+    // The progress is forgotten only now, so that a repeat after a lost answer adds nothing twice.
+    for kept in output::rows(&answer["kept"]) {
+        let [host, progress] = ["vhost", "progress"].map(|key| kept[key].as_str().unwrap_or_default());
+        if let Err(error) = client.delete(&["restore", host, progress]) {
+            eprintln!("The restore is complete, but another of this file may add nothing to vhost '{host}': {error}");
+        }
+    }
     if answer["resumed"] == true {
         client.report("An earlier try had stopped part of the way, and this one went on from there.")?;
     }

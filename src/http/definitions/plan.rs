@@ -328,6 +328,10 @@ impl Plan {
             let cause = format!("{what} is a stream either here or in the backup, and not in both; use another name");
             return Err(Problem::invalid(cause));
         }
+        if let Some(mirror) = existing.as_ref().and_then(|it| it.copied_by.as_ref()).filter(|_| self.scope.is_restore) {
+            let cause = format!("{what} is the copy of the mirror '{mirror}' here; promote it, or use another name");
+            return Err(Problem::invalid(cause));
+        }
         // A stream that has given out offsets could not have the backup's.
         let is_used = |it: &&QueueInfo| it.messages() > 0 || it.stream.is_some_and(|stream| stream.next > 0);
         self.occupied

@@ -9,7 +9,7 @@ use lapin::types::AMQPValue;
 use lockstep_protocol::Name;
 use lockstep_protocol::message::Table;
 use lockstep_protocol::wire::amqp091::Method;
-use serde_json::json;
+use serde_json::{Value, json};
 
 #[tokio::test]
 async fn a_running_node_is_restored_into_a_cluster_with_its_users_and_messages_in_order() {
@@ -194,6 +194,16 @@ async fn an_interrupted_restore_goes_on_where_it_stopped_through_another_node() 
     let (status, answer) = nodes[1].request("POST", path, &login, &whole).await.unwrap();
     assert!(status == 200 && answer.contains(r#""resumed":true"#), "{answer}");
     assert_eq!(nodes[2].take_all("q").await, bodies);
+
+    // A repeat after a lost answer adds nothing, and one after the progress has been forgotten adds everything.
+    let (keeping, mut answer) = (format!("{path}&keep=true&append=true"), Value::Null);
+    for _ in 0..2 {
+        answer = serde_json::from_str(&nodes[1].request("POST", &keeping, &login, &whole).await.unwrap().1).unwrap();
+    }
+    assert_eq!(nodes[2].take_all("q").await, bodies);
+    nodes[1]
+        .call("DELETE", &format!("restore/%2F/{}", answer["kept"][0]["progress"].as_str().unwrap()), Value::Null)
+        .await;
 
     // What a purge has taken is not left out, whatever has come into the queue since.
     nodes[1].request("POST", path, &login, &whole[..whole.len() * 3 / 4]).await.unwrap();

@@ -57,7 +57,7 @@ const ROUTES: &str = "
     administrator -  PUT,DELETE     operator-policies/v/p vhost-limits/v/max-queues user-limits/victim/max-channels
     administrator -  POST           users/bulk-delete restore
     administrator -  POST,DELETE    vhosts/v/deletion/protection
-    administrator -  DELETE         topic-permissions/v/victim/x connections/username/victim
+    administrator -  DELETE         topic-permissions/v/victim/x connections/username/victim restore/v/p
 ";
 
 const TAGS: [&str; 4] = ["none", "management", "policymaker", "monitoring"];

@@ -94,6 +94,10 @@ async fn a_copy_follows_every_kind_of_removal_and_can_only_be_counted_until_it_i
     assert_eq!(copy.send("", "q", "intruder").await.await.unwrap(), Confirmation::Nack(None));
     let (code, text) = refusal(copy.basic_get("q".into(), Default::default()).await);
     assert!(code == 405 && text.contains("mirror 'm'"), "{text}");
+    let backup = tempfile::NamedTempFile::new().unwrap();
+    printed(source.cli(&["backup"]).arg(backup.path()));
+    let refusal = crate::start_up::complaint(standby.cli(&["restore", "--append"]).arg(backup.path()));
+    assert!(refusal.contains("the copy of the mirror 'm'"), "{refusal}");
     drop(source);
     standby.call("DELETE", "parameters/mirror/%2F/m", Value::Null).await;
     assert_eq!(connection.create_channel().await.unwrap().drain("q").await, ["held", "requeued", "a", "b", "c", "d"]);
