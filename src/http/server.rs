@@ -88,6 +88,9 @@ async fn serve(mut socket: Socket, evictable: Evictable, tls: Option<Arc<dyn Tls
         router.call(request.map(|body| Upload { body, stall: stall.clone() }))
     });
     let mut http = hyper::server::conn::http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(HEAD_BYTES_MAX);
+    http.timer(TokioTimer::new())
+        .header_read_timeout(HEAD_TIMEOUT)
+        .max_buf_size(HEAD_BYTES_MAX)
+        .max_header_size(HEAD_BYTES_MAX);
     http.serve_connection(io, service).await.map_err(std::io::Error::other)
 }

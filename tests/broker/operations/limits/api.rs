@@ -89,7 +89,7 @@ async fn each_field_is_taken_at_its_limit_and_refused_just_and_far_above() {
 async fn a_request_is_bounded_in_its_head_and_body() {
     let node = capped_node().await;
     let (bystander, login) = (Bystander::at(&node).await, basic(ADMIN));
-    for (bytes, expected) in [(63 << 10, 200), (1 << 20, 431)] {
+    for (bytes, expected) in [(63 << 10, 200), (64 << 10, 431), (1 << 20, 431)] {
         let answer = node.request("GET", "/api/whoami", &format!("{login}X-Padding: {}\r\n", text(bytes)), b"").await;
         assert_eq!(answer.unwrap().0, expected);
     }
