@@ -190,7 +190,7 @@ async fn brokers_in_one_process_share_nothing_and_a_bad_start_says_why() {
 }
 
 /// Hands its deliveries on, so that they outlive it.
-struct Hoarder;
+pub struct Hoarder;
 
 impl Actor for Hoarder {
     type Msg = Delivery;

@@ -60,7 +60,9 @@ impl Channel {
 
     pub(super) fn start_reader(&mut self, id: ConsumerId) {
         self.renew_credit(id);
-        let unwritten = self.readers.unwritten.get_or_insert_with(|| Budget::new(UNWRITTEN_BYTES_MAX)).clone();
+        // An application takes from each of its consumers in its own time, so they must not wait for each other.
+        let limit = if self.client.login.role.is_user() { UNWRITTEN_BYTES_MAX } else { usize::MAX };
+        let unwritten = self.readers.unwritten.get_or_insert_with(|| Budget::new(limit)).clone();
         let consumer = self.consumers.known(id);
         if let Some((reader, queue)) = consumer.reader.as_mut().zip(consumer.queue) {
             let (stream, selector) = ((queue, &consumer.queue_name), consumer.selector.clone());

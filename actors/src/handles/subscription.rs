@@ -4,7 +4,14 @@ use super::{Channel, Consumer, Delivery, Opener, Subscribe};
 use crate::runtime::spawn_task;
 use crate::shared::content::Error;
 use ractor::ActorRef;
+use std::time::Duration;
 use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep};
+
+const RETRY_DELAY: Duration = Duration::from_millis(250);
+
+/// For so many node timeouts, the exclusive consumer that is in the way may be the subscription's own on a lost node.
+const EXCLUSION_TIMEOUTS: u32 = 4;
 
 /// An actor's subscription to a queue. The subscription goes on if this handle is dropped.
 #[derive(Debug)]
@@ -59,7 +66,7 @@ impl Opener {
                             }
                         }
                         // The replica has restarted, which the actor need not know.
-                        Some(Err(_)) => current = opener.consume(&subscribe).await?,
+                        Some(Err(_)) => current = opener.consume_again(&subscribe).await?,
                         None => return Ok(()),
                     }
                 }
@@ -75,6 +82,23 @@ impl Opener {
             let _ = ended.send(result.and(closed));
         });
         Ok(Subscription { cancel: Some(cancel), result: None, end })
+    }
+
+    /// Keeps trying through a failover, unless the broker stops.
+    async fn consume_again(&self, subscribe: &Subscribe) -> Result<(Channel, Consumer), Error> {
+        let mut first_refusal = None;
+        loop {
+            let patience = EXCLUSION_TIMEOUTS * self.context.settings.node_timeout;
+            match self.consume(subscribe).await {
+                Err(Error::Closed(_) | Error::Unavailable(_)) => {}
+                Err(Error::Forbidden(_)) if first_refusal.get_or_insert_with(Instant::now).elapsed() < patience => {}
+                other => {
+                    return other.inspect_err(|error| tracing::warn!("an actor's subscription has ended: {error}"));
+                }
+            }
+            self.unless_stopped(async { Ok(()) }).await?;
+            sleep(RETRY_DELAY).await;
+        }
     }
 
     async fn consume(&self, subscribe: &Subscribe) -> Result<(Channel, Consumer), Error> {

@@ -164,3 +164,16 @@ async fn the_handles_replay_a_stream_and_go_on_from_a_stored_offset() {
         delivery.ack();
     }
 }
+
+#[tokio::test]
+async fn a_handles_reader_that_is_left_alone_holds_up_no_other_on_its_channel() {
+    let broker = Broker::throwaway().await.unwrap();
+    let (channel, mut readers) = (broker.channel().await.unwrap(), Vec::new());
+    for name in ["a", "b"] {
+        channel.declare_queue(Queue::stream(name)).await.unwrap();
+        channel.publish("", name, vec![0; 9 << 20]).await.unwrap().await.unwrap();
+        let mut reader = channel.consume(Subscribe::to(name).starting_at(Offset::First)).await.unwrap();
+        assert_eq!(soon(reader.next()).await.unwrap().unwrap().offset(), Some(0));
+        readers.push(reader);
+    }
+}
