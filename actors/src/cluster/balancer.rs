@@ -1,6 +1,7 @@
 //! Gives each newcomer its share of the replicas, one at a time, while this node leads the cluster metadata.
 
-use crate::cluster::peers::survey;
+use super::peers::survey;
+use super::space::Space;
 use crate::shared::context::Context;
 use lockstep_protocol::log::{MetadataCommand, PlacementCommand, Standing};
 use lockstep_protocol::machine::{Placement, Placements};
@@ -24,9 +25,10 @@ pub(crate) async fn balance(context: Arc<Context>) {
         let before = if leads() { statuses(&context).await } else { None };
         sleep(period).await;
         let Some(before) = before.filter(|_| leads()) else { continue };
-        let (after, metadata) = (statuses(&context).await, context.metadata().await);
-        let Some(after) = after.filter(|_| is_due(&metadata.placements)) else { continue };
-        let Some(command) = next_step(&metadata.placements, &weights(&before, &after)) else { continue };
+        let (after, space) = (statuses(&context).await, Space::survey(&context).await);
+        let metadata = context.metadata().await;
+        let Some((after, space)) = after.zip(space).filter(|_| is_due(&metadata.placements)) else { continue };
+        let Some(command) = next_step(&metadata.placements, &weights(&before, &after), &space) else { continue };
         if let PlacementCommand::Move { group, from, to } = command {
             let (from, to, note) = (context.name_of(from), context.name_of(to), context.host_note(group));
             tracing::info!(
@@ -76,7 +78,7 @@ fn weights(before: &Statuses, after: &Statuses) -> BTreeMap<GroupId, f64> {
 }
 
 /// Chooses the move to the lightest newcomer that evens the nodes' loads most, or else says that it has its share.
-fn next_step(placements: &Placements, weights: &BTreeMap<GroupId, f64>) -> Option<PlacementCommand> {
+fn next_step(placements: &Placements, weights: &BTreeMap<GroupId, f64>, space: &Space) -> Option<PlacementCommand> {
     let held = || placements.groups.iter().filter_map(|(group, it)| Some((*group, it, *weights.get(group)?)));
     let loads = BTreeMap::from_iter(placements.members.all.keys().map(|node| {
         (*node, held().filter(|(_, it, _)| it.wanted.contains(node)).map(|(.., weight)| weight).sum::<f64>())
@@ -87,6 +89,7 @@ fn next_step(placements: &Placements, weights: &BTreeMap<GroupId, f64>) -> Optio
     let movable = held().filter(|(_, it, _)| {
         !it.is_moving && !it.wanted.contains(&to) && it.wanted.iter().all(|node| placements.is_available(*node))
     });
+    let movable = movable.filter(|(group, ..)| space.fits(to, [*group]));
     let moves = movable.flat_map(|(group, it, weight)| it.wanted.iter().map(move |from| (group, *from, weight)));
     // A move closes connections, so it has to narrow the gap between its two nodes by a good part of its weight.
     let worthwhile = moves.filter(|(_, from, weight)| load(from) - load(&to) > 1.25 * weight);
@@ -107,7 +110,7 @@ mod tests {
         placements.members.all.insert(NodeId(4), Default::default());
         placements.newcomers.insert(NodeId(4));
         let (weights, mut moved) = ((1..).map(GroupId).zip(weights.iter().copied()).collect(), Vec::new());
-        while let Some(command) = next_step(&placements, &weights) {
+        while let Some(command) = next_step(&placements, &weights, &Space::default()) {
             placements.change(command.clone());
             if let PlacementCommand::Move { group, .. } = command {
                 placements.change(PlacementCommand::Settled { group, revision: 1 });

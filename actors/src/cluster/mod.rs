@@ -8,3 +8,4 @@ pub(crate) mod forward;
 pub(crate) mod membership;
 pub(crate) mod orphans;
 pub(crate) mod peers;
+mod space;

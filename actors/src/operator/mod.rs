@@ -139,8 +139,21 @@ impl Operator {
                 None => format!("vhost '{name}' is catching up here, or has no majority"),
             }),
             Some((_, None)) => Some(NO_MAJORITY.into()),
-            None => (standing == Some(Standing::Joining)).then(|| "this node is joining".into()),
+            None if standing == Some(Standing::Joining) => Some("this node is joining".into()),
+            None => self
+                .awaited_vote(&metadata)
+                .map(|name| format!("this node is joining, and has yet to vote in vhost '{name}'")),
         }
+    }
+
+    /// A virtual host that is short of voters until this new node has caught up, so that no other node may stop yet.
+    fn awaited_vote<'a>(&self, metadata: &'a Metadata) -> Option<&'a Name> {
+        let (own, placements) = (self.0.id, &metadata.placements);
+        let is_awaited = |(group, it): &(&GroupId, &Placement)| {
+            let is_coming = it.wanted.contains(&own) && !it.settled.contains(&own);
+            is_coming && placements.newcomers.contains(&own) && !self.0.is_only_a_share(metadata, **group)
+        };
+        placements.groups.iter().filter(is_awaited).find_map(|(group, _)| metadata.name_of(*group))
     }
 
     /// Begins or ends a member's drain. Returns whether the member has done so.

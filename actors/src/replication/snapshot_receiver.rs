@@ -6,7 +6,6 @@ use crate::shared::context::Context;
 use crate::shared::replica::{Replica, ToGroup};
 use bytes::Bytes;
 use lockstep_protocol::NodeId;
-use lockstep_protocol::machine::{Metadata, Placement};
 use lockstep_protocol::message::MessageRef;
 use lockstep_protocol::peer::{CheckpointInfo, Fetch, Fetched};
 use lockstep_storage::{Candidate, Snapshot, Store};
@@ -254,17 +253,8 @@ impl SnapshotReceiver {
         Ok(())
     }
 
-    /// Whether the replica is only a newcomer's share, so that all of its other replicas are in place.
     fn can_wait(&self) -> bool {
-        let is_spare = |Metadata { placements, .. }: &Metadata| {
-            let is_covered = |it: &Placement| {
-                it.settled.len() >= it.wanted.len()
-                    && it.settled.iter().all(|node| *node != self.context.id && placements.is_available(*node))
-            };
-            placements.newcomers.contains(&self.context.id)
-                && placements.groups.get(&self.replica.group).is_some_and(is_covered)
-        };
-        self.context.read_metadata(is_spare) == Some(true)
+        self.context.read_metadata(|metadata| self.context.is_only_a_share(metadata, self.replica.group)) == Some(true)
     }
 
     async fn ask_for(&mut self, piece: &[MessageRef]) -> Result<(), Failure> {

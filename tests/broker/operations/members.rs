@@ -6,7 +6,8 @@ use crate::process::{Node, free_address, lockstep};
 use crate::start_up::complaint;
 use crate::{eventually, soon};
 use lapin::{Confirmation, Connection};
-use lockstep::{Broker, Error};
+use lockstep::ractor::Actor;
+use lockstep::{Broker, Error, Subscribe};
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -215,6 +216,34 @@ async fn handles_work_in_a_member_that_has_no_replica_and_follow_a_failover() {
 }
 
 #[tokio::test]
+async fn an_actors_exclusive_subscription_outlives_the_node_that_served_it() {
+    let mut nodes = grown_with::<3>(&["--node-timeout", "2"]).await;
+    let (directory, contacts) = (tempfile::tempdir().unwrap(), nodes[0].peer_addr.clone());
+    let builder =
+        Broker::builder().node("app").data_dir(directory.path()).join(free_address(), contacts, &nodes[0].secret);
+    let (broker, (sender, mut hoard)) = (builder.start().await.unwrap(), tokio::sync::mpsc::unbounded_channel());
+    nodes[0].settles_on(&["app", "n1", "n2", "n3"]).await;
+    nodes[0].run(&["queues", "declare", "q"]).await;
+    let (actor, _) = Actor::spawn(None, crate::embedded::Hoarder, sender).await.unwrap();
+    drop(broker.subscribe(Subscribe::to("q").exclusive(), actor, |delivery| delivery).await.unwrap());
+    // One of them is the node that serves it.
+    for victim in 0..3 {
+        nodes[victim].kill();
+        nodes[(victim + 1) % 3].ready().await.run(&["publish", "q", &victim.to_string()]).await;
+        loop {
+            let delivery = soon(hoard.recv()).await.unwrap();
+            let is_latest = delivery.body()[..] == *victim.to_string().as_bytes();
+            delivery.ack();
+            if is_latest {
+                break;
+            }
+        }
+        nodes[victim].start();
+        nodes[victim].ready().await;
+    }
+}
+
+#[tokio::test]
 async fn a_node_comes_back_at_another_address_or_with_an_empty_disk_and_a_change_that_cannot_work_is_refused() {
     let [first, mut second, mut third] = grown().await;
     let (_connection, channel) = first.channel().await;
@@ -264,6 +293,18 @@ async fn a_node_comes_back_at_another_address_or_with_an_empty_disk_and_a_change
 }
 
 #[tokio::test]
+async fn a_new_node_is_ready_only_once_it_votes_where_a_voter_was_missing() {
+    let first = Node::joined("n1", None).await;
+    let _second = Node::joined("n2", Some(&first)).await;
+    let third = Node::joined("n3", Some(&first)).await;
+    drop(first);
+    eventually("a new leader", async || {
+        third.http_get("/api/aliveness-test/%2F", crate::process::GUEST).await.filter(|it| it.0 == 200)
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn a_survivor_becomes_a_new_cluster_that_the_old_members_cannot_enter() {
     let [mut survivor, mut second, mut third] = grown().await;
     let (_connection, channel) = survivor.channel().await;
@@ -272,7 +313,12 @@ async fn a_survivor_becomes_a_new_cluster_that_the_old_members_cannot_enter() {
     survivor.run(&["vhosts", "add", "elsewhere"]).await;
     survivor.run(&["replicas", "remove", "elsewhere", "n1"]).await;
     eventually("its files to go", async || (!survivor.data_dir().join("group-2").exists()).then_some(())).await;
-    [&mut second, &mut third, &mut survivor].into_iter().for_each(Node::kill);
+    [&mut second, &mut third].into_iter().for_each(Node::kill);
+    for command in [&["cluster", "recover", "/"][..], &["cluster", "remove", "n2"]] {
+        let advice = async || Some(complaint(&mut survivor.cli(command))).filter(|it| it.contains("`lockstep recover"));
+        eventually("the advice", advice).await;
+    }
+    survivor.kill();
 
     let (old, copy) = (survivor.data_dir(), survivor.data_dir().with_extension("new"));
     let report = printed(lockstep().arg("recover").arg("--data-dir").arg(&old).arg("--into").arg(&copy));

@@ -3,6 +3,7 @@
 use super::plain;
 use crate::client::numbered;
 use crate::world::{World, log};
+use std::path::PathBuf;
 
 const COUNT: usize = 160;
 
@@ -99,4 +100,39 @@ fn a_replica_gives_up_an_outdated_log_that_leaves_no_room_for_the_snapshot() {
     world.hosts[leader].kill();
     assert_eq!(world.drain(short, "new"), numbered(0..COUNT));
     assert_eq!(log::count("does not fit beside its outdated log"), 1);
+}
+
+#[test]
+fn a_snapshot_that_the_leader_cannot_read_comes_from_another_replica() {
+    let (mut world, [leader, behind]) = cluster();
+    world.hosts[behind].kill();
+    fill(&mut world, leader, "q");
+    world.outrun_followers(leader);
+    let mut drive = world.hosts[leader].drive.lock();
+    let is_segment =
+        |path: &PathBuf| path.extension().is_some_and(|it| it == "log") && path.parent().unwrap().ends_with("group-1");
+    for path in drive.files().into_iter().filter(is_segment).take(6) {
+        drive.spoil_page(&path);
+    }
+    drop(drive);
+    world.hosts[behind].start().unwrap();
+    world.run_until_serving();
+    assert!(log::count("a bad sector") > 0);
+    assert_eq!(world.drain(behind, "q"), numbered(0..COUNT));
+}
+
+#[test]
+fn a_dead_nodes_replica_is_rebuilt_only_once_the_spare_node_has_room_for_it() {
+    let mut world = World::with_spares(3, 1, 1, &[]);
+    world.heal();
+    let holders = world.settle_on(&[0, 1, 2, 3]);
+    let spare = (0..4).find(|host| !holders.contains(host)).unwrap();
+    fill(&mut world, holders[0], "q");
+    world.hosts[spare].drive.lock().free_pages = Some(COUNT as u64);
+    world.hosts[holders[2]].kill();
+    world.run_until("the refusal", |_| log::count("lack the disk space") > 0);
+    world.fill(holders[0], "other", plain(), ["confirmed"]);
+    assert!(world.status(spare).is_none());
+    world.hosts[spare].drive.lock().free_pages = None;
+    world.run_until("the new replica", |world| world.status(spare).is_some_and(|it| it.is_serving));
 }

@@ -1,12 +1,13 @@
 //! Records this node's profile and plugins in the cluster metadata and, as its leader, which members are silent
 //! and which are to be replaced.
 
+use crate::cluster::space::Space;
 use crate::shared::context::Context;
 use crate::shared::replica::Batch;
 use lockstep_protocol::GroupId;
 use lockstep_protocol::log::{MetadataCommand, PlacementCommand};
 use lockstep_storage::DataDir;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::{Instant, sleep};
@@ -17,7 +18,7 @@ const INTERVAL: Duration = Duration::from_secs(1);
 const ABSENCE_TIMEOUTS: u32 = 4;
 
 pub(crate) async fn report_membership(context: Arc<Context>) {
-    let mut silent_since = BTreeMap::new();
+    let (mut silent_since, mut lacks_room) = (BTreeMap::new(), BTreeSet::new());
     loop {
         let metadata = context.metadata().await;
         let (members, mut commands) = (&metadata.placements.members.all, Vec::new());
@@ -28,6 +29,7 @@ pub(crate) async fn report_membership(context: Arc<Context>) {
         let replica = context.serving_replica(GroupId::METADATA).await;
         let is_silent = |node| replica.leads() && node != context.id && !context.peers.reaches(node);
         silent_since.retain(|node, _| members.contains_key(node) && is_silent(*node));
+        lacks_room.retain(|node| silent_since.contains_key(node));
         for (&node, member) in members.iter().filter(|_| replica.leads()) {
             let silence = is_silent(node).then(|| silent_since.entry(node).or_insert_with(Instant::now).elapsed());
             let limit = ABSENCE_TIMEOUTS * context.settings.node_timeout;
@@ -37,9 +39,20 @@ pub(crate) async fn report_membership(context: Arc<Context>) {
             }
             let is_overdue =
                 silence.zip(context.settings.replace_after).is_some_and(|(silence, limit)| silence > limit);
-            if is_overdue && metadata.placements.replaceable(node).next().is_some() {
-                tracing::warn!("node {} stays down; rebuilding its replicas on other nodes", member.profile.name);
-                commands.push(PlacementCommand::Replace(node));
+            // The room is worked out from the metadata, which has to show one replacement before the next.
+            let is_first = !commands.iter().any(|it| matches!(it, PlacementCommand::Replace(_)));
+            if is_overdue
+                && is_first
+                && metadata.placements.replaceable(node).next().is_some()
+                && let Some(space) = Space::survey(&context).await
+            {
+                let name = &member.profile.name;
+                if space.fits_replacement(&metadata.placements, node) {
+                    tracing::warn!("node {name} stays down; rebuilding its replicas on other nodes");
+                    commands.push(PlacementCommand::Replace(node));
+                } else if lacks_room.insert(node) {
+                    tracing::warn!("node {name} stays down, and the other nodes lack the disk space for its replicas");
+                }
             }
         }
         let mut commands = Vec::from_iter(commands.into_iter().map(MetadataCommand::Placements));

@@ -16,7 +16,7 @@ pub(crate) use client_table::{ClientTable, Listed, Listing, Place, report_usage}
 pub(crate) use connections::{ConnectionKind, PING_INTERVAL, Peer, PeerConnection, Peers, Queue, ping, reached};
 pub(crate) use events::ACTING_USER;
 use lockstep_protocol::log::{Limit, Members, MetadataCommand};
-use lockstep_protocol::machine::Metadata;
+use lockstep_protocol::machine::{Metadata, Placement};
 use lockstep_protocol::{GroupId, Name, NodeId};
 use lockstep_storage::{DataDir, Error};
 use relays::RelayedClients;
@@ -150,6 +150,15 @@ impl Context {
     pub fn missing_plugin_in(&self, metadata: &Metadata) -> Option<String> {
         let name = metadata.plugins.missing(self.id, &self.plugins.required)?;
         Some(format!("this node lacks the plugin '{name}', which its cluster requires"))
+    }
+
+    /// Whether this node's replica is only a newcomer's share, so that all of the group's other replicas are in place.
+    pub fn is_only_a_share(&self, Metadata { placements, .. }: &Metadata, group: GroupId) -> bool {
+        let is_covered = |it: &Placement| {
+            it.settled.len() >= it.wanted.len()
+                && it.settled.iter().all(|node| *node != self.id && placements.is_available(*node))
+        };
+        placements.newcomers.contains(&self.id) && placements.groups.get(&group).is_some_and(is_covered)
     }
 
     pub fn limit(&self, limit: &Limit) -> Option<u64> {
