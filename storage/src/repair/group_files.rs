@@ -1,4 +1,4 @@
-//! What can still be read of one group's files, whatever its manifest says.
+//! What can still be read of one group's files, with or without its manifest.
 
 use super::carve::carve;
 use crate::error::At;
@@ -13,7 +13,7 @@ use lockstep_protocol::message::Span;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-pub(super) struct GroupFiles<'a> {
+pub(crate) struct GroupFiles<'a> {
     disk: &'a dyn Disk,
     /// Thin segments first, and then by age, so that a later one has the better copy of an entry. The journal is one.
     segments: Vec<(bool, u64, PathBuf)>,
@@ -58,12 +58,11 @@ impl<'a> GroupFiles<'a> {
         files
             .segments
             .sort_by_key(|(is_whole, number, path)| (*is_whole, *number, path.extension() != Some("log".as_ref())));
-        for source in 0..files.segments.len() {
-            let indexes: Vec<_> = files.read(source)?.keys().copied().collect();
-            files.sources.extend(indexes.into_iter().map(|index| (index, source)));
-        }
         let mark = unless_damaged(small_file::read::<Mark>(disk, &directory.join(MARK)))?;
         let manifest = unless_damaged(small_file::read::<Manifest>(disk, &directory.join(MANIFEST)))?;
+        for source in 0..files.segments.len() {
+            files.take_from(source, manifest.as_ref())?;
+        }
         let is_here = |part: Part| files.segments.iter().any(|(_, _, path)| path.ends_with(part.name()));
         files.is_end_unknown =
             mark.is_none() && !manifest.as_ref().is_some_and(|it| it.open_part().is_none_or(is_here));
@@ -74,6 +73,21 @@ impl<'a> GroupFiles<'a> {
         // Such a replica was still catching up after it had lost its log.
         files.is_end_unknown |= mark.is_some() && reached.is_none() && files.last_index > 0;
         Ok(files)
+    }
+
+    /// Makes a segment the source of its entries, except those that a later leader has replaced. They stay in the file.
+    fn take_from(&mut self, source: usize, manifest: Option<&Manifest>) -> Result<()> {
+        let number = self.segments[source].1;
+        let part = manifest.and_then(|manifest| manifest.parts.iter().find(|part| part.file == number));
+        let indexes = Vec::from_iter(self.read(source)?.range(..=part.map_or(u64::MAX, |it| it.last)).map(|it| *it.0));
+        // Only bodies are needed of these entries, and a later thin segment has the right ones.
+        let covered = self.checkpoint.as_ref().map_or(0, |machine| machine.position().index);
+        for index in indexes {
+            if index > covered || self.sources.get(&index).is_none_or(|known| self.segments[*known].1 <= number) {
+                self.sources.insert(index, source);
+            }
+        }
+        Ok(())
     }
 
     pub fn indexes(&self) -> Vec<u64> {

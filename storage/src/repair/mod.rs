@@ -1,7 +1,7 @@
 //! Salvaging a lone node's damaged directory, or a lost cluster's last one, into a new one. The old one is only read.
 
 mod carve;
-mod group_files;
+pub(crate) mod group_files;
 mod recovery;
 mod set_aside;
 
@@ -143,7 +143,10 @@ fn replay(group: GroupId, files: &mut GroupFiles, identity: &Identity) -> Result
             }
             continue;
         };
-        if index > next {
+        // Without a manifest, only its term shows that an entry is of a suffix that was replaced.
+        if entry.term < state.position().term {
+            continue;
+        } else if index > next {
             lost_entries.push(next..=index - 1);
             state.release_all();
             state.raise_version(identity.members.machine_version);

@@ -1,3 +1,4 @@
+use crate::repair::group_files::GroupFiles;
 use crate::{Append, DataDir, Error, Identity, OsDisk, Recovered, Store};
 use lockstep_protocol::log::*;
 use lockstep_protocol::machine::{Effects, Machine};
@@ -177,4 +178,27 @@ fn one_live_message_keeps_only_itself() {
     let (store, recovered) = open(directory.path(), &[]).unwrap();
     let live: Vec<_> = recovered.machine.live_messages().collect();
     assert_eq!(Message::parse(&store.messages(&live).unwrap().unwrap()[0]).unwrap().body, b"kept");
+}
+
+#[test]
+fn a_repair_takes_no_body_from_an_entry_that_was_replaced() {
+    for has_manifest in [true, false] {
+        let directory = tempfile::tempdir().unwrap();
+        let ((store, _), group) = (open(directory.path(), &[]).unwrap(), directory.path().join("group-1"));
+        append(&store, &[entry(1, 1, 5000), entry(2, 1, 5000)]);
+        let right = Entry { data: vec![7; 5000].into(), ..entry(2, 2, 0) };
+        append(&store, std::slice::from_ref(&right));
+        let reference = MessageRef { index: 2, offset: 0, len: 5000 };
+        let thin = store.write_thin(&[(reference, right.data.clone())], store.pace()).unwrap();
+        store.edit(|manifest| manifest.parts[1] = thin).unwrap();
+        if !has_manifest {
+            let mut machine = Machine::new(GROUP);
+            machine.skip_to(2);
+            store.write_checkpoint(&machine).unwrap();
+            std::fs::remove_file(group.join("manifest")).unwrap();
+        }
+        assert_eq!(files(directory.path(), "log").len(), 1);
+        let bodies = GroupFiles::survey(&OsDisk, &group).unwrap().bodies(2).unwrap().unwrap();
+        assert!(bodies.get(reference).unwrap() == right.data);
+    }
 }
