@@ -94,6 +94,9 @@ fn copy(from: PathBuf, into: Option<PathBuf>, mode: RepairMode) -> Result<(), Cl
     if is_survivor {
         writeln!(out, "{WHAT_MAY_BE_LOST}")?;
     }
+    if !is_survivor {
+        writeln!(out, "A mirror of a queue here begins afresh, so first promote any copy that may have more.")?;
+    }
     Ok(writeln!(out, "Start the copy with: lockstep serve --node {} --data-dir {into:?}", identity.node)?)
 }
 

@@ -45,6 +45,7 @@ pub(super) async fn recover(call: Call, method: Method) -> Reply {
             }) + " Mirrors' copies in it are promoted, and shovels from it may send some messages twice.",
         ),
     };
+    loss += " A mirror of one of its queues begins afresh, so first promote any copy that may have more.";
     let lost = Vec::from_iter(placement.holders.iter().filter(|it| **it != node).map(|it| operator.name_of(*it)));
     if !lost.is_empty() {
         let others = lost.join(", ");
