@@ -15,6 +15,7 @@ use lockstep_protocol::message::Table;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use serde_json::{Value, json};
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
@@ -174,4 +175,13 @@ impl Row for Listed<'_> {
     fn describe(&self) -> Value {
         joined(declared(&self.1), json!({ "vhost": self.0.name.to_text(), "properties_key": properties_key(&self.1) }))
     }
+}
+
+/// The stored bindings that have arguments, by their JSON. That loses a number's width, so several may be alike in it.
+pub(super) fn by_json(state: &VirtualHost) -> BTreeMap<String, Vec<Binding>> {
+    let mut found = BTreeMap::<_, Vec<_>>::new();
+    for binding in all(state).filter(|binding| binding.arguments != Table::default()) {
+        found.entry(declared(&binding).to_string()).or_default().push(binding);
+    }
+    found
 }

@@ -84,7 +84,7 @@ impl Call {
     }
 
     pub fn flag(&self, key: &str) -> bool {
-        self.query.get(key).is_some_and(|value| value == "true")
+        self.query.get(key).is_some_and(|value| value == "1" || value.eq_ignore_ascii_case("true"))
     }
 
     /// Returns the figures with their rates, and with the samples that the query asks for.
@@ -218,7 +218,7 @@ fn unavailable(name: &Name) -> Problem {
 }
 
 /// Refuses to remove the last administrator, which only a restart with definitions could undo.
-fn keep_an_administrator(metadata: &Metadata, commands: &[MetadataCommand]) -> Reply<()> {
+pub(super) fn keep_an_administrator(metadata: &Metadata, commands: &[MetadataCommand]) -> Reply<()> {
     let can_administer = |account: &Account| account.has_tag("administrator") && account.password.is_some();
     let mut users: BTreeMap<_, _> =
         metadata.users.iter().map(|(name, it)| (name, can_administer(&it.account))).collect();

@@ -78,6 +78,10 @@ impl Mentions {
         self.sections.contains(&identity.0) && !self.items.contains(identity)
     }
 
+    pub fn lacks_host(&self, host: &Name) -> bool {
+        self.lacks(&(place_of("vhosts"), vec![host.to_text()]))
+    }
+
     pub fn lacks_queue(&self, host: &Name, queue: &Name) -> bool {
         self.lacks(&(place_of("queues"), vec![host.to_text(), queue.to_text()]))
     }

@@ -1,7 +1,7 @@
 //! Importing definitions: all of them are tried on copies of the state first, so that an invalid file changes nothing.
 
 use super::plan::{Plan, Scope};
-use crate::http::call::blocking;
+use crate::http::call::{blocking, keep_an_administrator};
 use crate::http::problem::committed;
 use crate::http::{Api, Problem, Reply};
 use crate::input::Object;
@@ -40,7 +40,7 @@ impl Api {
 
     pub(in crate::http) async fn apply(&self, plan: Plan) -> Reply<Vec<String>> {
         let Plan { users, commands, definitions, not_honoured, importer, .. } = plan;
-        let importer = importer.unwrap_or_else(|| "rmq-internal".into());
+        let (is_by_user, importer) = (importer.is_some(), importer.unwrap_or_else(|| "rmq-internal".into()));
         let changes = async {
             let (before, mut all) = (self.operator.metadata().await, Vec::new());
             for (name, wanted) in users {
@@ -48,6 +48,7 @@ impl Api {
                 all.push(MetadataCommand::User { name, account });
             }
             all.extend(commands);
+            is_by_user.then(|| keep_an_administrator(&before, &all)).transpose()?;
             self.operator.register_as(&importer, &all).await;
             let metadata = self.operator.metadata().await;
             for (name, definitions) in definitions {

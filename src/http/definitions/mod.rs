@@ -42,6 +42,13 @@ pub(super) async fn get(call: Call) -> Reply {
 }
 
 pub(super) async fn post(call: Call, request: Request) -> Reply {
+    // What was meant as a dry run must not pass for a real import.
+    let is_unclear = |(key, value): (&String, &String)| {
+        key.to_lowercase().starts_with("dry") && (key != "dry_run" || !call.flag(key) && value != "false")
+    };
+    if call.query.iter().any(is_unclear) {
+        return Err(Problem::invalid("a dry run is asked for with dry_run=true"));
+    }
     let only = match call.part("vhost") {
         Some(_) => Some(call.host().await?.name),
         None => None,

@@ -63,6 +63,8 @@ pub(in crate::http) struct Plan {
     /// The metadata and the states as they will be after the import.
     metadata: Metadata,
     states: BTreeMap<Name, VirtualHost>,
+    /// By virtual host, the JSON of the bindings with arguments that were there before.
+    bound: BTreeMap<Name, BTreeSet<String>>,
     extensions: Extensions,
     /// The author of the parameters that name none.
     pub(super) importer: Option<Name>,
@@ -98,6 +100,10 @@ impl Plan {
             paused: Vec::new(),
             is_of_first_release: says("product_name", "Lockstep") && says("product_version", "0.1.0"),
             absent_guest: None,
+            bound: states
+                .iter()
+                .map(|(host, state)| (host.clone(), bindings::by_json(state).into_keys().collect()))
+                .collect(),
             scope,
             metadata,
             states,
@@ -363,6 +369,9 @@ impl Plan {
         }
         match bindings::parse(item, source, destination)? {
             implicit if implicit.source.is_empty() && is_queue && implicit.key == name => Ok(()),
+            known if self.bound.get(&host).is_some_and(|all| all.contains(&bindings::declared(&known).to_string())) => {
+                Ok(())
+            }
             binding => self.define(host, &what, false, Definition::Binding(binding)),
         }
     }

@@ -3,12 +3,13 @@
 use super::changes::{Identity, Items, Mentions, describe, section_of};
 use crate::http::call::{Call, Host};
 use crate::http::json::joined;
+use crate::http::offsets::Readers;
 use crate::http::problem::committed;
 use crate::http::{Problem, Reply, bindings, limits, parameters};
 use crate::input::{Object, Short};
 use lockstep_protocol::Name;
 use lockstep_protocol::channel::Request;
-use lockstep_protocol::log::{Definition, Destination, Holder, MetadataCommand, ParameterKey, PolicyKind};
+use lockstep_protocol::log::{Binding, Definition, Destination, Holder, MetadataCommand, ParameterKey, PolicyKind};
 use lockstep_protocol::machine::{Subject, VirtualHost};
 use serde_json::{Value, json};
 use std::collections::{BTreeMap, BTreeSet};
@@ -23,22 +24,39 @@ pub(super) struct Pruning<'a> {
     kept: BTreeSet<(Name, &'static str, Name)>,
     /// By virtual host, the queues and exchanges that messages which stay may yet go through.
     ahead: BTreeMap<Name, BTreeSet<Destination>>,
+    /// The policies that decide what becomes of those messages, by virtual host, section and name.
+    governing: BTreeSet<(Name, &'static str, Name)>,
+    /// By virtual host, the streams' readers and the bindings that have arguments.
+    readers: BTreeMap<Name, Readers>,
+    bindings: BTreeMap<Name, BTreeMap<String, Vec<Binding>>>,
 }
 
 impl<'a> Pruning<'a> {
     pub fn new(call: &'a Call, states: &'a BTreeMap<Name, VirtualHost>) -> Self {
-        Self { call, states, kept: BTreeSet::new(), ahead: BTreeMap::new() }
+        let readers = |host: &Name| Some((host.clone(), Readers::of(&call.nodes, call.metadata.group_of(host)?)));
+        let bindings = states.iter().map(|(host, state)| (host.clone(), bindings::by_json(state))).collect();
+        let (kept, ahead, governing) = Default::default();
+        Self { call, states, kept, ahead, governing, readers: states.keys().filter_map(readers).collect(), bindings }
     }
 
     /// Describes each surplus item as deleted or kept. Unless `is_real`, nothing is changed.
     pub async fn run(mut self, existing: &Items, file: &Mentions, is_real: bool) -> Reply<Vec<Value>> {
         let mut changes = Vec::new();
         self.ahead = self.states.iter().map(|(host, state)| (host.clone(), ahead_in(host, state, file))).collect();
+        for (host, state) in self.states {
+            self.governing.extend(governing_in(host, state, file, &self.ahead[host]));
+        }
         for (identity, value) in existing.0.iter().filter(|(identity, _)| file.lacks(identity)) {
             let item = Object::of(value.clone())?;
             let [host, name] =
                 ["vhost", "name"].map(|key| item.get(key).ok().flatten().map_or_else(Name::default, |Short(it)| it));
-            let mut objection = self.objection(identity, &item, (&host, &name)).map(String::from);
+            let is_protected = |host| {
+                self.call.metadata.virtual_hosts.get(host).is_some_and(|it| it.settings.is_protected_from_deletion)
+            };
+            let protection = (is_protected(&host) && file.lacks_host(&host))
+                .then_some("its virtual host is protected from deletion");
+            let mut objection =
+                protection.or_else(|| self.objection(identity, &item, (&host, &name))).map(String::from);
             if objection.is_none() && is_real {
                 objection = match self.delete(identity, &item, (host.clone(), name.clone())).await {
                     Err(problem) if problem.status.is_server_error() => {
@@ -64,10 +82,15 @@ impl<'a> Pruning<'a> {
         let is_kept = |queue: &Name| self.kept.contains(&(host.clone(), "queues", queue.clone()));
         let is_ahead = |it: Destination| self.ahead.get(host).is_some_and(|ahead| ahead.contains(&it));
         match section_of(identity) {
+            "parameters" if named("component") != parameters::OPERATOR_POLICY.into() => None,
+            section @ ("parameters" | "policies") => self
+                .governing
+                .contains(&(host.clone(), section, name.clone()))
+                .then_some("it governs messages that are kept"),
             "exchanges" if state?.topology().delayed_in(name) > 0 => Some("it holds delayed messages"),
             "exchanges" if is_ahead(Destination::Exchange(name.clone())) => Some(AHEAD),
             "bindings" if is_ahead(Destination::Exchange(named("source"))) => Some(AHEAD),
-            "queues" => match state?.queue_info(name)? {
+            "queues" => match self.readers.get(host)?.added_to(state?.queue_info(name)?) {
                 queue if queue.messages() > 0 => Some("it holds messages"),
                 queue if queue.consumers > 0 => Some("it has consumers"),
                 _ if is_ahead(Destination::Queue(name.clone())) => Some(AHEAD),
@@ -123,7 +146,12 @@ impl<'a> Pruning<'a> {
                 let end =
                     if item.0["destination_type"] == "queue" { Destination::Queue } else { Destination::Exchange };
                 let binding = bindings::parse(item, item.name("source")?, end(item.name("destination")?))?;
-                return call.perform(host()?, Request::Unbind(binding.into())).await;
+                let stored =
+                    self.bindings.get(&virtual_host).and_then(|all| all.get(&bindings::declared(&binding).to_string()));
+                for binding in stored.cloned().unwrap_or_else(|| vec![binding]) {
+                    call.perform(host()?, Request::Unbind(binding.into())).await?;
+                }
+                return Ok(());
             }
             ("exchanges", _) => {
                 let state = call.api.state(host()?.group, Subject::Exchange(name.clone())).await?;
@@ -199,4 +227,28 @@ fn ahead_in(host: &Name, state: &VirtualHost, file: &Mentions) -> BTreeSet<Desti
         }
     }
     ahead
+}
+
+/// The policies of the surplus queues that hold messages, and of the surplus queues and the exchanges that lie ahead.
+fn governing_in(
+    host: &Name,
+    state: &VirtualHost,
+    file: &Mentions,
+    ahead: &BTreeSet<Destination>,
+) -> Vec<(Name, &'static str, Name)> {
+    let (topology, mut policies) = (state.topology(), Vec::new());
+    for name in state.queue_names().filter(|name| file.lacks_queue(host, name)) {
+        let is_ahead = ahead.contains(&Destination::Queue(name.clone()));
+        if let Some(queue) = state.queue_info(name).filter(|it| is_ahead || it.messages() > 0) {
+            policies.extend(
+                ["parameters", "policies"].into_iter().zip(topology.policies_of_queue(name, &queue.definition)),
+            );
+        }
+    }
+    for destination in ahead {
+        if let Destination::Exchange(name) = destination {
+            policies.push(("policies", topology.policy_of_exchange(name)));
+        }
+    }
+    policies.into_iter().filter_map(|(section, policy)| Some((host.clone(), section, policy?.0.clone()))).collect()
 }

@@ -1,9 +1,10 @@
 //! Importing and exporting definitions.
 
 use super::{ADMIN, basic, column, printed, ready_cluster, ready_node, variants};
-use crate::client::Shorthand;
+use crate::client::{Shorthand, table};
 use crate::process::Node;
 use crate::start_up::complaint;
+use lapin::types::AMQPValue;
 use serde_json::{Value, json};
 
 /// One set-up, as two versions of RabbitMQ exported it. Its users' passwords are their names.
@@ -196,6 +197,52 @@ async fn pruning_spares_the_way_of_delayed_messages_and_of_a_kept_queues_dead_le
     let nothing = json!({ "queues": [], "exchanges": [], "bindings": [] });
     let answer = node.call("POST", "definitions?prune=true", nothing).await;
     assert_eq!(column(&answer["changes"], "action"), json!(vec!["keep"; 6]));
+}
+
+#[tokio::test]
+async fn pruning_spares_a_kept_queues_policies_a_stream_that_is_read_and_a_protected_virtual_host() {
+    let node = ready_node().await;
+    let policy = json!({ "pattern": "^full$", "definition": { "max-length": 5 } });
+    for path in ["policies/%2F/p", "operator-policies/%2F/o", "vhosts/safe", "queues/%2F/full", "queues/safe/q"] {
+        node.call("PUT", path, policy.clone()).await;
+    }
+    node.call("POST", "vhosts/safe/deletion/protection", Value::Null).await;
+    node.run(&["publish", "full", "precious"]).await;
+    let (_connection, channel) = node.channel().await;
+    super::streams::declare_stream(&channel, "stream", []).await;
+    channel.basic_qos(1, Default::default()).await.unwrap();
+    let _reader = channel.subscribe("stream").await;
+    node.queue_when("stream", |stream| stream["consumers"] == 1).await;
+    let nothing = json!({ "vhosts": [{ "name": "/" }], "queues": [], "policies": [], "parameters": [] });
+    let answer = node.call("POST", "definitions?prune=true", nothing).await;
+    assert_eq!(column(&answer["changes"], "action"), json!(vec!["keep"; 6]), "{answer}");
+}
+
+#[tokio::test]
+async fn a_binding_with_a_number_of_any_width_is_imported_once_and_is_pruned() {
+    let node = ready_node().await;
+    let (_connection, channel) = node.channel().await;
+    channel.declare("q").await;
+    let arguments = table([("version", AMQPValue::ShortInt(2))]);
+    channel.queue_bind("q".into(), "amq.headers".into(), "".into(), Default::default(), arguments).await.unwrap();
+    for (path, file, count) in
+        [("definitions", node.fetch("definitions").await, 1), ("definitions?prune=true", json!({ "bindings": [] }), 0)]
+    {
+        node.call("POST", path, file).await;
+        assert_eq!(node.fetch("exchanges/%2F/amq.headers/bindings/source").await.as_array().unwrap().len(), count);
+    }
+}
+
+#[tokio::test]
+async fn nothing_that_may_be_meant_as_a_dry_run_imports() {
+    let node = ready_node().await;
+    for (query, status) in
+        [("dry_run=1", 200), ("dry_run=True", 200), ("dry_run", 400), ("dry-run=true", 400), ("dry_run=yes", 400)]
+    {
+        let file = json!({ "queues": [{ "vhost": "/", "name": "q" }] });
+        assert_eq!(node.call_as(ADMIN, "POST", &format!("definitions?{query}"), file).await.0, status, "{query}");
+    }
+    assert_eq!(node.fetch("queues").await, json!([]));
 }
 
 #[tokio::test]

@@ -117,8 +117,13 @@ async fn another_site_can_neither_change_anything_nor_be_guest() {
 async fn the_last_administrator_stays() {
     let node = ready_node().await;
     let demotion = serde_json::json!({ "tags": "management" });
-    for (method, body) in [("DELETE", Value::Null), ("PUT", demotion.clone())] {
-        let (status, answer) = node.call_as(super::ADMIN, method, "users/guest", body).await;
+    let file = serde_json::json!({ "users": [{ "name": "guest", "tags": ["management"] }] });
+    for (method, path, body) in [
+        ("DELETE", "users/guest", Value::Null),
+        ("PUT", "users/guest", demotion.clone()),
+        ("POST", "definitions", file),
+    ] {
+        let (status, answer) = node.call_as(super::ADMIN, method, path, body).await;
         assert!(status == 400 && answer["reason"].as_str().unwrap().contains("no administrator"), "{answer}");
     }
     node.add_user("root", "administrator").await;
