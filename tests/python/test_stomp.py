@@ -251,8 +251,8 @@ def test_a_transaction_that_sends_to_a_deleted_queue_acks_nothing(
     session: Sessions, channel: BlockingChannel, name: str
 ) -> None:
     client = session()
-    for queue in (name, f"{name}-out"):
-        client.do("SEND", "in", destination=f"/queue/{queue}")
+    for declared in (name, f"{name}-out"):
+        client.do("SEND", "in", destination=f"/queue/{declared}")
     client.do("SUBSCRIBE", destination=f"/queue/{name}", id=1, ack="client-individual")
     delivery = client.next().headers["ack"]
     channel.queue_delete(f"{name}-out")
