@@ -216,7 +216,7 @@ def test_a_will_that_waits_behind_dead_letters_does_not_replace_what_its_client_
     assert watcher.bodies(2) == ["offline", "online"]
 
 
-def test_a_session_that_has_its_suback_gets_every_retained_message_although_it_hangs_up(
+def test_a_long_replay_of_retained_messages_survives_a_hang_up_after_the_suback_and_crowds_out_no_update(
     cluster: list[Node], device: Devices, root: str
 ) -> None:
     publisher, name, count = device().connect(cluster[0].mqtt), b"\x00\x20" + root.encode(), 5000
@@ -226,8 +226,15 @@ def test_a_session_that_has_its_suback_gets_every_retained_message_although_it_h
     with socket.create_connection(host_and_port(cluster[0].mqtt), PATIENCE) as link, link.makefile("rb") as reader:
         link.sendall(b"\x10\x2c\x00\x04MQTT\x04\x00\x00\x00" + name)
         link.sendall(b"\x82\x27\x00\x01\x00\x22" + root.encode() + b"/+\x01")
-        assert [hear(reader)[0], hear(reader)[0]] == [0x20, 0x90]
+        assert hear(reader)[0] == 0x20
+        while (kind := hear(reader)[0]) != 0x90:
+            assert kind == 0x33, "only retained messages may come before the SUBACK"
     assert len(device(root).connect(cluster[1].mqtt, lasts=60).bodies(count)) == count
+
+    hasty = device().connect(cluster[0].mqtt)
+    hasty.paho.subscribe(f"{root}/+", 1)
+    hasty.paho.publish(f"{root}/0", "y", 0)
+    assert sorted(hasty.bodies(count + 1)) == ["x"] * count + ["y"]
 
 
 def test_a_second_connection_takes_over_at_another_node_with_what_was_unacked(

@@ -53,8 +53,9 @@ impl Mqtt {
             self.add_subscription(filter, options);
         }
         self.subscriptions.withdrawn_qos = withdrawn_qos;
-        self.subscriptions.has_own_queue |= withdrawn_qos > 0;
-        self.consume_own_queue();
+        if withdrawn_qos > 0 {
+            self.consume_own_queue();
+        }
         Ok(())
     }
 

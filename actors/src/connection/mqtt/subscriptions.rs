@@ -19,7 +19,6 @@ const SHARED_PREFETCH: u16 = 128;
 pub(super) struct Subscriptions {
     own: BTreeMap<Name, SubscriptionOptions>,
     pub shared: BTreeMap<Name, SubscriptionOptions>,
-    pub has_own_queue: bool,
     has_own_consumer: bool,
     pub has_had_no_local: bool,
     /// The session's [`withdrawn_qos`](lockstep_protocol::log::SessionState::withdrawn_qos) when this connection began.
@@ -86,7 +85,6 @@ impl Mqtt {
             return self.in_turn(Awaited::AfterReplays { id, results });
         }
         put_results(&mut self.io.output.bytes, self.connect.version, kind::SUBACK, id, &results);
-        self.consume_own_queue();
     }
 
     fn note_failure(&mut self, fault: Fault) {
@@ -106,13 +104,14 @@ impl Mqtt {
         }
     }
 
-    /// Notes a subscription that the session has, and starts the consumer of a shared one.
+    /// Notes a subscription that the session has, and starts its queue's consumer if there is none.
     pub(super) fn add_subscription(&mut self, filter: Name, options: SubscriptionOptions) {
         let all = &mut self.subscriptions;
         all.has_had_no_local |= options.no_local;
         if !is_shared(&filter) {
             all.own.insert(filter, options);
-            (all.last_match, all.has_own_queue) = (Default::default(), true);
+            all.last_match = Default::default();
+            self.consume_own_queue();
         } else if all.shared.insert(filter.clone(), options).is_none() {
             self.consume(
                 queue_of(&self.connect.client, &filter),
@@ -122,9 +121,8 @@ impl Mqtt {
         }
     }
 
-    /// Starts the consumer of the session's own queue, if there is such a queue and it has none yet.
     pub(super) fn consume_own_queue(&mut self) {
-        if self.subscriptions.has_own_queue && !std::mem::replace(&mut self.subscriptions.has_own_consumer, true) {
+        if !std::mem::replace(&mut self.subscriptions.has_own_consumer, true) {
             self.consume(session_queue(&self.connect.client), OWN_CONSUMER.into(), OWN_PREFETCH);
         }
     }

@@ -31,8 +31,10 @@ impl Queue {
             let properties = offer.content.parsed_properties();
             properties.get(Property::DeliveryMode) != Some(&[2]) && properties.headers().get(QOS_HEADER).is_none()
         };
+        let backlog_max = if self.consumers.len() == 0 { OFFLINE_BACKLOG_MAX } else { ONLINE_BACKLOG_MAX };
+        // Retained messages have a limit of their own, and must not crowd out the updates that follow them.
         let drops = is_subscription_queue(&self.name)
-            && self.ready.len() >= if self.consumers.len() == 0 { OFFLINE_BACKLOG_MAX } else { ONLINE_BACKLOG_MAX }
+            && self.ready.len() >= backlog_max + self.retained_count() as u64
             && offer.is_new
             && step.version >= 2
             && is_at_qos_0();
