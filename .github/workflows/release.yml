@@ -25,11 +25,12 @@ jobs:
       - run: rustup toolchain install 1.95 --profile minimal
       - run: cargo +1.95 install --locked --path . --target "$TARGET" --root installed
       - run: test "$(installed/bin/lockstep --version)" = "lockstep ${GITHUB_REF_NAME#v}"
-      - run: tar -czf "lockstep-$GITHUB_REF_NAME-$TARGET.tar.gz" LICENSE-* -C installed/bin lockstep
+      - run: tar -czf "lockstep-$GITHUB_REF_NAME-$TARGET.tar.gz" LICENSE-* src/page/vendor/*.LICENSE -C installed/bin lockstep
       - uses: actions/upload-artifact@v4
         with: { name: "${{ matrix.target }}", path: "*.tar.gz" }
 
   image:
+    needs: binary
     runs-on: ubuntu-24.04
     permissions:
       contents: read

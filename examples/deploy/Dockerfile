@@ -8,6 +8,7 @@ FROM debian:bookworm-slim
 # The authorities are for links to other brokers over TLS.
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /source/target/release/lockstep /usr/local/bin/
+COPY LICENSE-* src/page/vendor/*.LICENSE /usr/share/doc/lockstep/
 RUN useradd --uid 10001 --home-dir /var/lib/lockstep --create-home lockstep
 USER 10001
 ENV LOCKSTEP_DATA_DIR=/var/lib/lockstep/data LOCKSTEP_AMQP_ADDR=0.0.0.0:5672 LOCKSTEP_HTTP_ADDR=0.0.0.0:15672
