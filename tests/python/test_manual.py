@@ -20,7 +20,7 @@ EXCUSED = {
     "4096b192": "README: `cargo install` is a release build",
     "9ee1d43a": "architecture: a map of the source",
     "c03a7e14": "architecture: a diagram",
-    "fafa086f": "formats: a map of a data directory",
+    "fb0582a5": "formats: a map of a data directory",
     "70a66f8b": "jms: needs Java and Qpid JMS",
     "6d4af215": "links: needs cargo and RabbitMQ",
     "6d40bd60": "performance: downloads RabbitMQ, and needs cargo",

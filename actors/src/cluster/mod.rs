@@ -6,6 +6,7 @@ pub(crate) mod balancer;
 pub(crate) mod events;
 pub(crate) mod forward;
 pub(crate) mod membership;
+pub(crate) mod membership_reporter;
 pub(crate) mod orphans;
 pub(crate) mod peers;
 mod space;

@@ -20,7 +20,7 @@ mod verdict;
 mod writer;
 
 use crate::Acceptor;
-use crate::cluster::{membership, peers};
+use crate::cluster::{membership_reporter, peers};
 use crate::runtime::{Address, Behaviour, Exit, RESTART_DELAY, Siblings, kill_tree, spawn, spawn_task};
 use crate::shared::context::{ConnectionKind, Context};
 use crate::shared::replica::Supervisors;
@@ -111,7 +111,7 @@ impl Behaviour for ReplicationSupervisor {
             Child::PeerConnection(peer, kind) => spawn_task(myself, peers::keep_connected(context, peer, kind)),
             Child::MetadataFollower => spawn_task(myself, metadata::follow(context, myself.clone())),
             Child::MemberFollower => spawn_task(myself, follow_members(context, myself.clone())),
-            Child::MembershipReporter => spawn_task(myself, membership::report_membership(context)),
+            Child::MembershipReporter => spawn_task(myself, membership_reporter::report_membership(context)),
             Child::GenerationCounter | Child::UsageReporter | Child::Balancer if context.settings.cluster.is_none() => {
                 return;
             }

@@ -4,11 +4,9 @@
 
 mod applicants;
 mod drain;
-mod membership_reporter;
 
 pub(crate) use applicants::{answer_inquiry, consider_applicant};
 pub(crate) use drain::{set_drained, transfer_leadership};
-pub(crate) use membership_reporter::report_membership;
 
 use crate::shared::context::Context;
 use crate::{Platform, Settings};

@@ -1,7 +1,8 @@
 //! Records this node's profile and plugins in the cluster metadata and, as its leader, which members are silent
 //! and which are to be replaced.
 
-use crate::cluster::space::Space;
+use super::membership;
+use super::space::Space;
 use crate::shared::context::Context;
 use crate::shared::replica::Batch;
 use lockstep_protocol::GroupId;
@@ -22,7 +23,7 @@ pub(crate) async fn report_membership(context: Arc<Context>) {
     loop {
         let metadata = context.metadata().await;
         let (members, mut commands) = (&metadata.placements.members.all, Vec::new());
-        let profile = super::profile(&context.settings, &context.on_disk(DataDir::identity).await);
+        let profile = membership::profile(&context.settings, &context.on_disk(DataDir::identity).await);
         if members.get(&context.id).is_some_and(|own| own.profile != profile) {
             commands.push(PlacementCommand::Describe { node: context.id, profile });
         }
