@@ -168,7 +168,8 @@ impl Queues {
         self.last_id
     }
 
-    pub fn insert(&mut self, id: QueueId, queue: Queue) {
+    pub fn insert(&mut self, id: QueueId, mut queue: Queue) {
+        queue.ready.growth = id.into();
         self.exclusive.extend(queue.owner.map(|owner| (owner, id)));
         self.streams.extend(queue.stream().map(|_| id));
         self.ids.insert(queue.name.clone(), id);

@@ -3,7 +3,7 @@
 use crate::checkpoint::{ReadyRecord, stored_as};
 use crate::machine::collections::{SharedMap, SharedSet};
 use crate::message::{GroupKey, MessageRef};
-use crate::{LogTime, checkpoint};
+use crate::{LogTime, QueueId, checkpoint};
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
@@ -11,6 +11,17 @@ use std::sync::Arc;
 const CHUNK_LEN: usize = 1024;
 /// A shared chunk of this length is not added to, or a fan-out after a checkpoint would copy one for each queue.
 const SHARED_CHUNK_LEN: usize = 32;
+
+/// By how much a full chunk's capacity grows: by a half, and by this many 256ths more. It differs between queues, or all
+/// those of a fan-out would allocate in the same step.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Growth(u8);
+
+impl From<QueueId> for Growth {
+    fn from(id: QueueId) -> Self {
+        Self(id.0 as u8)
+    }
+}
 
 /// A message with all that its queue knows of it. Fresh ready messages are stored more compactly, in columns.
 #[derive(Clone, Copy, Debug)]
@@ -87,12 +98,15 @@ impl Level {
     }
 
     #[inline]
-    pub fn push(&mut self, item: Item) {
+    pub fn push(&mut self, item: Item, growth: Growth) {
         let len_max = |chunk: &Arc<Chunk>| if Arc::strong_count(chunk) > 1 { SHARED_CHUNK_LEN } else { CHUNK_LEN };
         if self.fresh.back().is_none_or(|chunk| chunk.messages.len() >= len_max(chunk)) {
             self.fresh.push_back(Chunk { number: self.next_number(), ..Chunk::default() }.into());
         }
-        self.change_chunk(self.fresh.len() - 1, |chunk| chunk.push(item));
+        self.change_chunk(self.fresh.len() - 1, |chunk| {
+            chunk.make_room(growth);
+            chunk.push(item)
+        });
     }
 
     pub fn put_back(&mut self, item: Item) {
@@ -242,14 +256,26 @@ impl Level {
 
 impl Chunk {
     #[inline]
+    fn make_room(&mut self, Growth(share): Growth) {
+        let len = self.messages.len();
+        if len == self.messages.capacity() {
+            let room = (len * (128 + usize::from(share)) / 256).max(4).min(CHUNK_LEN - len);
+            self.messages.reserve_exact(room);
+            self.body_lens.reserve_exact(room);
+        }
+    }
+
+    #[inline]
     fn push(&mut self, Item { message, body_len, expires, group, .. }: Item) {
         if expires != LogTime::NEVER {
+            self.expiries.reserve_exact(self.messages.capacity() - self.expiries.len());
             self.expiries.resize(self.messages.len(), LogTime::NEVER);
             self.is_unordered |= self.expiries.back().zip(self.messages.back()) > Some((&expires, &message));
             self.first_expiry = self.first_expiry.into_iter().chain([(expires, message)]).min();
             self.expiries.push_back(expires);
         }
         if group.is_some() {
+            self.groups.reserve_exact(self.messages.capacity() - self.groups.len());
             self.groups.resize(self.messages.len(), None);
             self.groups.push_back(group);
         }
@@ -304,6 +330,25 @@ mod tests {
     use super::*;
 
     #[test]
+    fn queues_that_fill_together_allocate_at_different_times() {
+        let mut levels = vec![Level::default(); 500];
+        let capacity = |level: &Level| -> usize {
+            let columns = |it: &Arc<Chunk>| {
+                it.messages.capacity() + it.body_lens.capacity() + it.expiries.capacity() + it.groups.capacity()
+            };
+            level.fresh.iter().map(columns).sum()
+        };
+        for index in 0..CHUNK_LEN as u64 + 10 {
+            let item = Item::fresh(MessageRef { index, offset: 0, len: 0 }, 0, LogTime(index), 0, None);
+            let before: usize = levels.iter().map(capacity).sum();
+            (0..).zip(&mut levels).for_each(|(id, level)| level.push(item, QueueId(id).into()));
+            let for_each_column = (levels.iter().map(capacity).sum::<usize>() - before) / levels.len() / 3;
+            assert!(for_each_column <= 16, "message {index} made room for {for_each_column}");
+        }
+        assert!(levels.iter().all(|level| level.fresh[0].messages.capacity() == CHUNK_LEN));
+    }
+
+    #[test]
     fn the_first_to_expire_is_found_wherever_it_waits() {
         let (mut random, mut level, mut model) = (fastrand::Rng::with_seed(4), Level::default(), BTreeSet::new());
         for index in 0..20_000 {
@@ -317,7 +362,7 @@ mod tests {
             if random.u8(..20) == 0 {
                 level.put_back(item)
             } else {
-                level.push(item)
+                level.push(item, Growth::default())
             }
             model.extend(item.expiry());
             let mut taken = Vec::new();
