@@ -34,6 +34,11 @@ export function sentences(title, key) {
   return { ...text(title, key), isText: true };
 }
 
+/** A column of generated names, which are long and have no spaces. @param {string} title @param {string} key @returns {Column} */
+export function token(title, key) {
+  return { ...text(title, key), cell: (item) => h("div", { class: "wraps" }, item[key]) };
+}
+
 /** A column of buttons. @param {(item: Item) => Child[]} buttons @returns {Column} */
 export function actions(buttons) {
   return { title: "", cell: (item) => h("div", { class: "row buttons" }, buttons(item)), isNumber: true };

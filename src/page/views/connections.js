@@ -4,7 +4,7 @@ import { get, request } from "../api.js";
 import { badge, card, grid, h, link, list, tabs, view } from "../dom.js";
 import { button, named } from "../form.js";
 import { bytes, duration, settings, since } from "../format.js";
-import { actions, number, pagedTable, perSecond, table, text } from "../table.js";
+import { actions, number, pagedTable, perSecond, table, text, token } from "../table.js";
 
 /** @import { Item } from "../api.js" */
 /** @import { Place } from "../main.js" */
@@ -42,7 +42,7 @@ const CHANNELS = [
 
 /** @type {Column[]} */
 export const CONSUMERS = [
-  text("Tag", "consumer_tag"),
+  token("Tag", "consumer_tag"),
   {
     title: "Connection",
     cell: ({ channel_details: it }) => client(it.connection_name, it.client_name),

@@ -35,7 +35,7 @@ export function membership({ nodes, moves }, mayChange) {
       {},
       "To replace a node that is gone for good, start a new one with an empty directory, the cluster's secret and ",
       h("code", {}, `lockstep serve --node NEW --peer-addr HOST:PORT --join ${contact}`),
-      ". Once it is running, remove the old one here.",
+      ". Once it is listed here, remove the old one.",
     );
   const rebalance = () => request("POST", ["cluster", "rebalance"]);
   return card(

@@ -33,7 +33,7 @@ const CRITERIA = [
   { name: "text", label: "Text in the body" },
   { name: "id", label: "Message id or correlation id" },
   { name: "header", label: "Header", example: "region=EU" },
-  { name: "selector", label: "Selector", example: "total > 100 AND region = 'EU'" },
+  { name: "selector", label: "Selector", example: "myHeader > 100 AND JMSType = 'order'" },
   { name: "died_in", label: "Dead-lettered from the queue" },
   {
     name: "reason",

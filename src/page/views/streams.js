@@ -4,14 +4,14 @@ import { request } from "../api.js";
 import { badge, card, figures, h } from "../dom.js";
 import { dangerButton, panel } from "../form.js";
 import { bytes, count } from "../format.js";
-import { actions, number, table, text } from "../table.js";
+import { actions, number, table, text, token } from "../table.js";
 
 /** @import { Item } from "../api.js" */
 /** @import { Column } from "../table.js" */
 
 /** @type {Column[]} */
 const READERS = [
-  text("Tag", "consumer_tag"),
+  token("Tag", "consumer_tag"),
   text("Name", "reader_name"),
   { title: "Connection", cell: (reader) => reader.channel_details.connection_name },
   { title: "Node", cell: (reader) => reader.channel_details.node },
