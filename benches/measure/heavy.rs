@@ -31,8 +31,12 @@ async fn at_two_sizes(
 }
 
 fn bound_queues(raw: &mut Raw, count: usize, exchange: &str, key: &str) -> Result {
+    bound_queues_with(raw, count, (exchange, key), &Table::default())
+}
+
+fn bound_queues_with(raw: &mut Raw, count: usize, (exchange, key): (&str, &str), arguments: &Table) -> Result {
     (0..count).map(|number| format!("q{number}")).try_for_each(|queue| {
-        raw.declare(&queue, false, Table::default())?;
+        raw.declare(&queue, false, arguments.clone())?;
         raw.bind(&queue, exchange, key, Table::default())
     })
 }
@@ -52,6 +56,30 @@ pub async fn fan_out() -> Result {
         expect(raw.count("q0")?, 4000)
     })
     .await
+}
+
+/// Fan-outs into queues that keep a message elsewhere than among their ready ones, or keep more of it.
+pub async fn special_fan_outs() -> Result {
+    const COUNT: usize = 1500;
+    let (none, an_hour) = (Table::default, 3_600_000);
+    for (what, arguments, ready) in [
+        ("queues that delay", none().with_integer("x-default-delay", an_hour), 0),
+        ("queues that group", none().with_string("x-group-header", "shop"), COUNT),
+        ("queues that deduplicate", none().with_integer("x-deduplication-window", an_hour), COUNT),
+        ("streams that store", none().with_string("x-queue-type", "stream"), COUNT),
+    ] {
+        let prepare = async |raw: &mut Raw, queues| bound_queues_with(raw, queues, ("amq.fanout", ""), &arguments);
+        at_two_sizes((1000, &format!("{what} a burst of 1,500 messages")), prepare, async |_, mut raw, _| {
+            for number in 0..COUNT {
+                let (id, headers) = (number.to_string(), none().with_integer("shop", number as i64 % 10));
+                let properties = Properties::default().with(Property::MessageId, Some(id.as_bytes()));
+                raw.publish("amq.fanout", "", &properties.with(Property::Headers, Some(headers.view().as_bytes())))?;
+            }
+            expect(raw.count("q0")?, ready)
+        })
+        .await?;
+    }
+    Ok(())
 }
 
 pub async fn headers() -> Result {

@@ -56,6 +56,7 @@ async fn main() -> Result {
         ("neighbours-search", Box::pin(neighbours::of_a_search())),
         ("neighbours-newcomer", Box::pin(neighbours::of_a_newcomer())),
         ("neighbours-fan-out", Box::pin(heavy::fan_out())),
+        ("neighbours-special-fan-outs", Box::pin(heavy::special_fan_outs())),
         ("neighbours-headers", Box::pin(heavy::headers())),
         ("neighbours-hash", Box::pin(heavy::consistent_hash())),
         ("neighbours-policies", Box::pin(heavy::policies())),

@@ -1,5 +1,6 @@
 //! A list that is cheap to clone: clones share its chunks, and a change copies only the chunk that it falls in.
 
+use super::growth::{SHORT_CHUNK_LEN, last_chunk_len_max, room_for};
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -93,10 +94,11 @@ impl<T: Clone, const CHUNK_LEN: usize> Chunks<T, CHUNK_LEN> {
 
     pub fn insert_at(&mut self, Place(number, position): Place, item: T) {
         let Some(chunk) = self.chunks.get_mut(number).map(Arc::make_mut) else { return self.push(item) };
-        make_room(chunk);
+        make_room(chunk, CHUNK_LEN + 1);
         chunk.insert(position, item);
-        if chunk.len() > CHUNK_LEN {
-            let back = chunk.split_off(CHUNK_LEN / 2);
+        // An insertion moves a part of its chunk, and a clone counts every chunk. The square root keeps both costs low.
+        if chunk.len() > (self.len.isqrt() as usize).clamp(SHORT_CHUNK_LEN, CHUNK_LEN) {
+            let back = chunk.split_off(chunk.len() / 2);
             chunk.shrink_to_fit();
             self.chunks.insert(number + 1, back.into());
         }
@@ -104,9 +106,10 @@ impl<T: Clone, const CHUNK_LEN: usize> Chunks<T, CHUNK_LEN> {
     }
 
     pub fn push(&mut self, item: T) {
-        match self.chunks.back_mut().filter(|last| last.len() < CHUNK_LEN).map(Arc::make_mut) {
+        match self.chunks.back_mut().filter(|last| last.len() < last_chunk_len_max(last, CHUNK_LEN)).map(Arc::make_mut)
+        {
             Some(last) => {
-                make_room(last);
+                make_room(last, CHUNK_LEN);
                 last.push_back(item);
             }
             None => self.chunks.push_back(Arc::new([item].into())),
@@ -178,9 +181,50 @@ impl<T: Clone, const CHUNK_LEN: usize> Chunks<T, CHUNK_LEN> {
     }
 }
 
-/// Grows a full chunk by an eighth, since doubling would leave up to half of it empty.
-fn make_room<T>(chunk: &mut VecDeque<T>) {
+/// Grows a full chunk by about an eighth, since doubling would leave up to half of it empty.
+fn make_room<T>(chunk: &mut VecDeque<T>, len_max: usize) {
     if chunk.len() == chunk.capacity() {
-        chunk.reserve_exact(4.max(chunk.len() / 8));
+        chunk.reserve_exact(room_for(chunk, chunk.len() / 16).min(len_max - chunk.len()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    type List = Chunks<u64, 1024>;
+
+    #[test]
+    fn lists_that_fill_together_allocate_at_different_times() {
+        let mut lists = vec![List::default(); 500];
+        let capacities = |lists: &[List]| Vec::from_iter(lists.iter().map(|list| list.chunks[0].capacity()));
+        lists.iter_mut().for_each(|list| (0..100).for_each(|item| list.push(item)));
+        for item in 100..1024 {
+            let before = capacities(&lists);
+            lists.iter_mut().for_each(|list| list.push(item));
+            let grown = before.iter().zip(capacities(&lists)).filter(|(before, now)| *before != now).count();
+            assert!(grown < lists.len() / 4, "{grown} lists grew at item {item}");
+        }
+        assert!(capacities(&lists).iter().all(|capacity| *capacity == 1024));
+    }
+
+    #[test]
+    fn a_push_copies_no_long_chunk_of_a_clone() {
+        let mut list = List::default();
+        list.append(0..500);
+        let clone = list.clone();
+        list.push(500);
+        assert!(Arc::ptr_eq(&list.chunks[0], &clone.chunks[0]));
+        assert!(list.iter().copied().eq(0..=500) && clone.iter().copied().eq(0..500));
+    }
+
+    #[test]
+    fn insertions_keep_the_chunks_of_a_short_list_short() {
+        let (mut random, mut list) = (fastrand::Rng::with_seed(3), List::default());
+        list.push(u64::MAX);
+        for item in std::iter::repeat_with(|| random.u64(..)).take(4095) {
+            list.insert_at(list.seek(|other| *other < item), item);
+        }
+        assert!(list.iter().is_sorted() && list.chunks.iter().all(|chunk| (16..=64).contains(&chunk.len())));
     }
 }

@@ -42,9 +42,7 @@ impl<T: Timed> Timetable<T> {
     pub fn insert(&mut self, item: T) -> bool {
         // A run ends only between messages, so whether a repeat is noticed does not depend on where the runs end.
         if self.last_added.replace(item.message()) != Some(item.message()) && self.recent.len() >= RUN_LEN {
-            // The copy has no spare capacity.
-            let mut run = SortedSet::default();
-            run.append(std::mem::take(&mut self.recent).iter().cloned());
+            let run = std::mem::take(&mut self.recent);
             self.file(run);
         }
         let is_new = self.recent.insert(item);

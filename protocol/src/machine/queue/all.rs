@@ -168,8 +168,7 @@ impl Queues {
         self.last_id
     }
 
-    pub fn insert(&mut self, id: QueueId, mut queue: Queue) {
-        queue.ready.growth = id.into();
+    pub fn insert(&mut self, id: QueueId, queue: Queue) {
         self.exclusive.extend(queue.owner.map(|owner| (owner, id)));
         self.streams.extend(queue.stream().map(|_| id));
         self.ids.insert(queue.name.clone(), id);

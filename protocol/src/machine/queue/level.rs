@@ -1,27 +1,14 @@
 //! The ready messages of one priority, in order, and which of them expires first.
 
 use crate::checkpoint::{ReadyRecord, stored_as};
-use crate::machine::collections::{SharedMap, SharedSet};
+use crate::machine::collections::{SharedMap, SharedSet, last_chunk_len_max, room_for};
 use crate::message::{GroupKey, MessageRef};
-use crate::{LogTime, QueueId, checkpoint};
+use crate::{LogTime, checkpoint};
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 /// A checkpoint shares the chunks, so a change copies at most this many messages.
 const CHUNK_LEN: usize = 1024;
-/// A shared chunk of this length is not added to, or a fan-out after a checkpoint would copy one for each queue.
-const SHARED_CHUNK_LEN: usize = 32;
-
-/// By how much a full chunk's capacity grows: by a half, and by this many 256ths more. It differs between queues, or all
-/// those of a fan-out would allocate in the same step.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Growth(u8);
-
-impl From<QueueId> for Growth {
-    fn from(id: QueueId) -> Self {
-        Self(id.0 as u8)
-    }
-}
 
 /// A message with all that its queue knows of it. Fresh ready messages are stored more compactly, in columns.
 #[derive(Clone, Copy, Debug)]
@@ -98,13 +85,12 @@ impl Level {
     }
 
     #[inline]
-    pub fn push(&mut self, item: Item, growth: Growth) {
-        let len_max = |chunk: &Arc<Chunk>| if Arc::strong_count(chunk) > 1 { SHARED_CHUNK_LEN } else { CHUNK_LEN };
-        if self.fresh.back().is_none_or(|chunk| chunk.messages.len() >= len_max(chunk)) {
+    pub fn push(&mut self, item: Item) {
+        if self.fresh.back().is_none_or(|chunk| chunk.messages.len() >= last_chunk_len_max(chunk, CHUNK_LEN)) {
             self.fresh.push_back(Chunk { number: self.next_number(), ..Chunk::default() }.into());
         }
         self.change_chunk(self.fresh.len() - 1, |chunk| {
-            chunk.make_room(growth);
+            chunk.make_room();
             chunk.push(item)
         });
     }
@@ -256,10 +242,10 @@ impl Level {
 
 impl Chunk {
     #[inline]
-    fn make_room(&mut self, Growth(share): Growth) {
+    fn make_room(&mut self) {
         let len = self.messages.len();
         if len == self.messages.capacity() {
-            let room = (len * (128 + usize::from(share)) / 256).max(4).min(CHUNK_LEN - len);
+            let room = room_for(self, len / 2).min(CHUNK_LEN - len);
             self.messages.reserve_exact(room);
             self.body_lens.reserve_exact(room);
         }
@@ -341,7 +327,7 @@ mod tests {
         for index in 0..CHUNK_LEN as u64 + 10 {
             let item = Item::fresh(MessageRef { index, offset: 0, len: 0 }, 0, LogTime(index), 0, None);
             let before: usize = levels.iter().map(capacity).sum();
-            (0..).zip(&mut levels).for_each(|(id, level)| level.push(item, QueueId(id).into()));
+            levels.iter_mut().for_each(|level| level.push(item));
             let for_each_column = (levels.iter().map(capacity).sum::<usize>() - before) / levels.len() / 3;
             assert!(for_each_column <= 16, "message {index} made room for {for_each_column}");
         }
@@ -362,7 +348,7 @@ mod tests {
             if random.u8(..20) == 0 {
                 level.put_back(item)
             } else {
-                level.push(item, Growth::default())
+                level.push(item)
             }
             model.extend(item.expiry());
             let mut taken = Vec::new();

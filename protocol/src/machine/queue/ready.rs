@@ -1,6 +1,6 @@
 //! The messages that wait in a queue, and which priority's turn it is.
 
-use super::level::{Growth, Level};
+use super::level::Level;
 use super::selections::{Position, Selections};
 use super::settings::Priorities;
 use super::{ConsumerKey, Item};
@@ -19,7 +19,6 @@ pub struct Ready {
     streak: u8,
     len: u64,
     bytes: u64,
-    pub growth: Growth,
     /// Present while the queue has consumers with selectors.
     pub selections: Option<Box<Selections>>,
     /// The entry of the oldest message, in a topology summary.
@@ -33,8 +32,7 @@ impl Ready {
     }
 
     pub fn save(&self, out: &mut dyn FnMut(ReadyRecord)) {
-        let &Self { ref levels, last_place, streak, ref selections, len: _, bytes: _, growth: _, summarised_oldest: _ } =
-            self;
+        let &Self { ref levels, last_place, streak, ref selections, len: _, bytes: _, summarised_oldest: _ } = self;
         if (last_place, streak) != (0, 0) {
             out(ReadyRecord::Order { last_place, streak });
         }
@@ -84,7 +82,7 @@ impl Ready {
     #[inline]
     pub fn push(&mut self, item: Item) {
         (self.len, self.bytes) = (self.len + 1, self.bytes + u64::from(item.body_len));
-        self.levels.entry(item.level).or_default().push(item, self.growth);
+        self.levels.entry(item.level).or_default().push(item);
     }
 
     pub fn put_back(&mut self, item: Item) {
@@ -174,12 +172,7 @@ impl Ready {
 
     /// The selections are left as they are, for the caller to start over.
     pub fn clear(&mut self) {
-        *self = Self {
-            last_place: self.last_place,
-            growth: self.growth,
-            selections: self.selections.take(),
-            ..Self::default()
-        };
+        *self = Self { last_place: self.last_place, selections: self.selections.take(), ..Self::default() };
     }
 
     /// Removes and returns the picked messages, of which there are at most `count`.

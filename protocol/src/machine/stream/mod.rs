@@ -110,18 +110,19 @@ impl Stream {
         totals.messages += u64::from(messages);
         totals.bytes += u64::from(records.len);
         let chunk = Chunk { records, first, end, messages, growth, skipped, time, appended: step.now.0 as i64 };
-        let goes_on = |last: &&mut Chunk| {
+        let goes_on = |last: &Chunk| {
             (last.records.index, last.records.offset + last.records.len) == (records.index, records.offset)
                 && (last.end, last.time, skipped) == (first, time, 0)
                 && last.unpacked_bytes() + chunk.unpacked_bytes() <= CHUNK_BYTES_MAX
                 && last.messages.checked_add(messages).is_some()
         };
-        match self.chunks.last_mut().filter(goes_on) {
-            Some(last) => {
-                last.records.len += records.len;
-                (last.end, last.messages, last.growth) = (end, last.messages + messages, last.growth + growth);
-            }
-            None => self.chunks.push(chunk),
+        if self.chunks.last().is_some_and(goes_on)
+            && let Some(last) = self.chunks.last_mut()
+        {
+            last.records.len += records.len;
+            (last.end, last.messages, last.growth) = (end, last.messages + messages, last.growth + growth);
+        } else {
+            self.chunks.push(chunk);
         }
     }
 
