@@ -1,21 +1,20 @@
-//! NATS JetStream as a work queue with a sync on every write, from the `nats-server` at `NATS_SERVER`.
-//!
-//! The client does no more than `lockstep perf` does: it keeps a window of publishes, and acks each delivery.
+//! NATS JetStream as a work queue with a sync on every write: the server at `NATS_SERVER`, under `nats bench` at `NATS_CLI`.
 
 use crate::node::free_addresses;
 use crate::perf::{Process, with_slow_disk};
 use crate::{Result, eventually, median};
 use serde_json::{Value, json};
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
-use std::process::Stdio;
-use std::time::{Duration, Instant};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Duration;
 
-const RUN: Duration = Duration::from_secs(4);
+const RUN_SECONDS: f64 = 3.0;
 
 pub async fn run() -> Result {
-    let Some(server) = std::env::var_os("NATS_SERVER") else {
-        println!("skipped: set NATS_SERVER to a nats-server of release 2.10 or later");
+    let (Some(server), Some(tool)) = (std::env::var_os("NATS_SERVER"), std::env::var_os("NATS_CLI")) else {
+        println!("skipped: set NATS_SERVER to a nats-server of release 2.10 or later, and NATS_CLI to nats 0.3");
         return Ok(());
     };
     for count in [1, 3] {
@@ -34,8 +33,9 @@ pub async fn run() -> Result {
             let mut command = with_slow_disk(server.as_ref());
             processes.push(Process(command.arg("-c").arg(home.with_extension("json")).stderr(Stdio::null()).spawn()?));
         }
+        // The tool's own stream would keep the messages that have been acked, which a queue does not.
         let stream = json!({ "name": "q", "subjects": ["q"], "retention": "workqueue", "num_replicas": count });
-        let consumer = json!({ "durable_name": "c", "deliver_subject": "deliveries", "ack_policy": "explicit", "max_ack_pending": 1000 });
+        let consumer = json!({ "durable_name": "c", "ack_policy": "explicit", "max_ack_pending": 1000 });
         for (subject, body) in
             [("STREAM.CREATE.q", stream), ("CONSUMER.CREATE.q.c", json!({ "stream_name": "q", "config": consumer }))]
         {
@@ -45,86 +45,41 @@ pub async fn run() -> Result {
             .await?;
         }
         for (size, window) in [(16, 1000), (1024, 1000), (65536, 100), (1024, 1)] {
-            let rates = (0..3)
-                .map(|_| rate([&addresses[0], &addresses[1 % count]], size, window))
-                .collect::<Result<Vec<_>>>()?;
+            let ends = [&*addresses[0], &addresses[1 % count]];
+            let rate_of = |messages| rate(tool.as_ref(), ends, (size, window), messages);
+            // The tool runs for a number of messages, so a short run finds how many fill the time.
+            let messages = (rate_of(3000)? * RUN_SECONDS) as usize;
+            let rates = (0..5).map(|_| rate_of(messages)).collect::<Result<Vec<_>>>()?;
             println!("{count} nodes, {size} B, a window of {window}: {:.0} messages a second", median(rates));
         }
     }
     Ok(())
 }
 
-/// Counts the time from the first publish to the last delivery. An empty message ends the run.
-fn rate([first, second]: [&str; 2], size: usize, window: usize) -> Result<f64> {
-    let (mut publisher, mut consumer) = (Client::connect(first, "confirms")?, Client::connect(second, "deliveries")?);
-    let (began, body) = (Instant::now(), vec![0; size]);
-    let consuming = std::thread::spawn(move || -> std::io::Result<f64> {
-        for count in 0.. {
-            let (reply_to, body) = consumer.next()?;
-            consumer.publish(&reply_to, "", b"");
-            if body.is_empty() {
-                return consumer.flush().map(|()| f64::from(count) / began.elapsed().as_secs_f64());
-            }
-        }
-        Ok(0.0)
-    });
-    (0..window).for_each(|_| publisher.publish("q", "confirms", &body));
-    let mut unconfirmed = window;
-    while unconfirmed > 0 {
-        let (_, confirm) = publisher.next()?;
-        confirm.starts_with(br#"{"stream""#).then_some(()).ok_or(String::from_utf8_lossy(&confirm))?;
-        if began.elapsed() < RUN { publisher.publish("q", "confirms", &body) } else { unconfirmed -= 1 }
-    }
-    publisher.publish("q", "confirms", b"");
-    publisher.next()?;
-    Ok(consuming.join().map_err(|_| "the consumer failed")??)
+/// The rate that the consumer reports, while a publisher runs beside it.
+fn rate(tool: &Path, [first, second]: [&str; 2], (size, window): (usize, usize), messages: usize) -> Result<f64> {
+    let start = |address: &str, action: &str, report: Option<&Path>| {
+        let words =
+            format!("--server {address} --timeout 60s bench js {action} --stream q --size {size} --msgs {messages}");
+        let mut command = Command::new(tool);
+        command.args(words.split(' ')).arg("--no-progress").args(report.iter().flat_map(|it| ["--csv".as_ref(), *it]));
+        command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().map(Process)
+    };
+    let report = tempfile::NamedTempFile::new()?;
+    let consumer = start(second, "consume --consumer c --batch 1000", Some(report.path()))?;
+    let publish = if window == 1 { "pub sync q".into() } else { format!("pub async q --batch {window}") };
+    start(first, &publish, None)?.output().and_then(|_| consumer.output())?;
+    let report = std::fs::read_to_string(report)?;
+    let (names, figures) = report.split_once('\n').ok_or("the report is empty")?;
+    let rate = names.split(',').zip(figures.split(',')).find(|(name, _)| *name == "MsgsPerSec");
+    Ok(rate.ok_or("the report has no rate")?.1.parse()?)
 }
 
+/// Makes one request of JetStream's API, whose answer is a line of JSON.
 fn ask(address: &str, subject: &str, body: &Value) -> Result<Value> {
-    let mut client = Client::connect(address, "answers")?;
-    client.socket.get_ref().set_read_timeout(Some(Duration::from_secs(2)))?;
-    client.publish(&format!("$JS.API.{subject}"), "answers", body.to_string().as_bytes());
-    Ok(serde_json::from_slice(&client.next()?.1)?)
-}
-
-struct Client {
-    socket: BufReader<TcpStream>,
-    unsent: Vec<u8>,
-}
-
-impl Client {
-    fn connect(address: &str, subject: &str) -> std::io::Result<Self> {
-        let socket = TcpStream::connect(address)?;
-        socket.set_nodelay(true).and(socket.set_read_timeout(Some(Duration::from_secs(60))))?;
-        let unsent = format!("CONNECT {}\r\nSUB {subject} 1\r\n", json!({ "verbose": false })).into_bytes();
-        Ok(Self { socket: BufReader::with_capacity(256 << 10, socket), unsent })
-    }
-
-    fn publish(&mut self, subject: &str, reply_to: &str, body: &[u8]) {
-        self.unsent.extend([format!("PUB {subject} {reply_to} {}\r\n", body.len()).as_bytes(), body, b"\r\n"].concat());
-    }
-
-    fn flush(&mut self) -> std::io::Result<()> {
-        self.socket.get_mut().write_all(&std::mem::take(&mut self.unsent))
-    }
-
-    /// The next message's reply subject and body.
-    fn next(&mut self) -> std::io::Result<(String, Vec<u8>)> {
-        loop {
-            let mut line = String::new();
-            self.socket.buffer().is_empty().then(|| self.flush()).transpose()?;
-            self.socket.read_line(&mut line)?;
-            match Vec::from_iter(line.split_whitespace())[..] {
-                ["MSG", .., reply_to, len] => {
-                    let mut body = vec![0; len.parse::<usize>().map_err(std::io::Error::other)? + 2];
-                    self.socket.read_exact(&mut body)?;
-                    body.truncate(body.len() - 2);
-                    return Ok((reply_to.into(), body));
-                }
-                ["PING"] => self.unsent.extend(b"PONG\r\n"),
-                ["INFO", ..] => {}
-                _ => return Err(std::io::Error::other(format!("NATS says '{line}'"))),
-            }
-        }
-    }
+    let (mut socket, body) = (TcpStream::connect(address)?, body.to_string());
+    socket.set_read_timeout(Some(Duration::from_secs(2)))?;
+    write!(socket, "CONNECT {{}}\r\nSUB answer 1\r\nPUB $JS.API.{subject} answer {}\r\n{body}\r\n", body.len())?;
+    let answer = BufReader::new(socket).lines().map_while(std::io::Result::ok).find(|line| line.starts_with('{'));
+    Ok(serde_json::from_str(&answer.ok_or("there is no answer")?)?)
 }
