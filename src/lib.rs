@@ -44,7 +44,13 @@ mod links;
 mod listen;
 #[cfg(any(feature = "mqtt", feature = "stomp", feature = "web-amqp"))]
 mod listeners;
+#[cfg(feature = "cli")]
+mod migration;
+#[cfg(feature = "cli")]
+mod perf;
 pub mod plugin;
+#[cfg(feature = "cli")]
+mod progress;
 mod start_error;
 #[cfg(feature = "tls")]
 mod text;

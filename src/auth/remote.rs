@@ -1,19 +1,17 @@
 //! Connections and HTTP requests to the servers of back ends. TLS is always verified.
 
+pub(super) use crate::client::Error;
+use crate::client::http::{HttpConnection, read_body};
 use crate::client::{Stream, TlsOptions, connector};
 use axum::body::Body;
 use bytes::Bytes;
-use http_body_util::{BodyExt, Limited};
 use hyper::{Request, StatusCode, Uri, header};
-use hyper_util::rt::TokioIo;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 pub(super) const ANSWER_BYTES_MAX: usize = 1 << 20;
-
-pub(super) type Error = Box<dyn std::error::Error + Send + Sync>;
 
 pub(super) struct Remote(TlsConnector);
 
@@ -80,13 +78,9 @@ impl Remote {
             false => request.body(Body::empty())?,
         };
         let exchange = async {
-            let (mut sender, connection) =
-                hyper::client::conn::http1::handshake(TokioIo::new(self.connect(url).await?)).await?;
-            // Dropping the set ends the connection, also when the caller gives up.
-            let mut tasks = tokio::task::JoinSet::new();
-            tasks.spawn(connection);
-            let (head, body) = sender.send_request(request).await?.into_parts();
-            Ok::<_, Error>((head.status, Limited::new(body, ANSWER_BYTES_MAX).collect().await?.to_bytes()))
+            let mut connection = HttpConnection::open(self.connect(url).await?).await?;
+            let (head, body) = connection.send(request).await?.into_parts();
+            Ok::<_, Error>((head.status, read_body(body, ANSWER_BYTES_MAX).await?))
         };
         exchange.await.map_err(|error| format!("{}{}: {error}", address_of(url), url.path()).into())
     }

@@ -8,6 +8,7 @@ mod perf;
 mod repair;
 mod serve;
 
+use crate::client::Error as CliError;
 use crate::plugin::Plugin;
 use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 use std::io::{ErrorKind, Write};
@@ -42,7 +43,7 @@ enum Command {
     /// It is for group 0, without which no node answers. For a virtual host, use `cluster set-aside`.
     SetAside(repair::SetAsideOptions),
     /// Measure the rate and latency of any broker, over AMQP 0-9-1 or the stream protocol
-    Perf(perf::PerfOptions),
+    Perf(crate::perf::PerfOptions),
     /// Print a script with which a shell completes this command
     Completions { shell: clap_complete::Shell },
 }
@@ -63,9 +64,6 @@ enum ConfigCommand {
 
 /// The exit code of a migration that left messages behind. 1 is for an error, and 2 for a wrong command line.
 const EXIT_INCOMPLETE: u8 = 3;
-
-/// An error for the operator: one line that says what to do.
-type CliError = Box<dyn std::error::Error + Send + Sync>;
 
 /// The whole `lockstep` command line, for a binary with plugins of its own.
 ///
@@ -102,7 +100,7 @@ impl Cli {
             return ExitCode::SUCCESS;
         }
         eprintln!("lockstep: {error}");
-        if error.is::<admin::Incomplete>() { EXIT_INCOMPLETE.into() } else { ExitCode::FAILURE }
+        if error.is::<crate::migration::Incomplete>() { EXIT_INCOMPLETE.into() } else { ExitCode::FAILURE }
     }
 
     fn try_run(self) -> Result<(), CliError> {

@@ -1,8 +1,11 @@
 //! As much of an AMQP 0-9-1 client as links and the load tool need: one connection with one channel.
+//! The clients of other protocols are in the modules below.
 //!
 //! Its buffers hold all partial reads and writes, so that waiting for a transfer is always safe to cancel.
 
 mod amqp10;
+pub(crate) mod api;
+pub(crate) mod http;
 mod stream_protocol;
 mod tls;
 mod uri;
@@ -30,6 +33,9 @@ const CHANNEL: u16 = 1;
 const FRAME_BYTES_MAX: u32 = 128 << 10;
 const READ_BYTES: usize = 256 << 10;
 const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// An error for the operator: one line that says what to do.
+pub(crate) type Error = Box<dyn std::error::Error + Send + Sync>;
 
 pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 

@@ -1,6 +1,7 @@
 //! Filtering, sorting, paging and choosing columns, as RabbitMQ's query parameters ask.
 
 use super::{Problem, Reply, call::Call};
+use crate::client::api::LEFT_OUT_HEADER;
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -11,7 +12,6 @@ use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::fmt::Write;
 
-pub(crate) const LEFT_OUT_HEADER: &str = "lockstep-unavailable-vhosts";
 /// Proxies refuse long headers.
 const LEFT_OUT_BYTES_MAX: usize = 2000;
 const PAGE_SIZE_DEFAULT: usize = 100;

@@ -16,12 +16,15 @@ mod features;
 mod findings;
 mod health;
 mod history;
+mod jobs;
 mod limits;
 mod links;
 mod listing;
+mod load_test;
 mod login;
 mod messages;
 mod metrics;
+mod migration;
 mod mqtt;
 mod nodes;
 mod offsets;
@@ -48,7 +51,6 @@ mod users;
 mod virtual_hosts;
 
 pub(crate) use definitions::Scope;
-pub(crate) use listing::LEFT_OUT_HEADER;
 pub(crate) use server::Port;
 
 use crate::auth::OAuth2;
@@ -71,12 +73,14 @@ pub(crate) struct Api {
     oauth2: Option<Arc<OAuth2>>,
     /// An import is checked against the state before it, so two must not overlap.
     importing: tokio::sync::Mutex<()>,
+    /// Held by the migration or the load test that is running.
+    job: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Api {
     pub fn new(operator: Operator, oauth2: Option<Arc<OAuth2>>) -> Arc<Self> {
-        let (is_set_up, rates, findings, receipts, importing) = Default::default();
-        Arc::new(Self { operator, is_set_up, rates, findings, receipts, audit: Default::default(), oauth2, importing })
+        let (is_set_up, rates, findings, receipts, audit, importing, job) = Default::default();
+        Arc::new(Self { operator, is_set_up, rates, findings, receipts, audit, oauth2, importing, job })
     }
 
     /// Serves the ports and samples the rates. Never returns.

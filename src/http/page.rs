@@ -44,6 +44,7 @@ pub(super) fn routes() -> Router<Arc<Api>> {
         "views/routing.js",
         "views/search.js",
         "views/streams.js",
+        "views/tools.js",
         "views/users.js",
         "views/virtual-hosts.js",
     ];

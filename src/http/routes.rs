@@ -3,8 +3,8 @@
 use super::login::Rank;
 use super::{
     Api, Problem, backup, bindings, browse, clients, cluster, definitions, exchanges, features, findings, health,
-    limits, links, login, messages, metrics, mqtt, nodes, overview, page, parameters, permissions, policies, queues,
-    repairs, replicas, restore, routing, single_sign_on, streams, users, virtual_hosts,
+    limits, links, load_test, login, messages, metrics, migration, mqtt, nodes, overview, page, parameters,
+    permissions, policies, queues, repairs, replicas, restore, routing, single_sign_on, streams, users, virtual_hosts,
 };
 use axum::extract::DefaultBodyLimit;
 use axum::http::{HeaderValue, header};
@@ -201,6 +201,8 @@ fn administrator() -> Routes {
         .route("/api/user-limits/{user}/{name}", put(limits::put).delete(limits::delete))
         .route("/api/definitions-check", post(definitions::try_out))
         .route("/api/backup", get(backup::take))
+        .route("/api/migration", post(migration::run))
+        .route("/api/load-test/{vhost}", post(load_test::run))
         .route("/api/restore", post(restore::restore))
         .route("/api/restore/{vhost}/{progress}", delete(restore::forget));
     let routes = ["/api", "/api/users/{user}", "/api/vhosts/{vhost}"].into_iter().fold(routes, |routes, owner| {

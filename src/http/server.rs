@@ -31,6 +31,10 @@ pub(crate) struct Port {
 #[derive(Clone, Copy)]
 pub(super) struct Remote(pub SocketAddr);
 
+/// The port's routes, for a handler that makes requests of its own.
+#[derive(Clone)]
+pub(super) struct Loopback(pub TowerToHyperService<Router>);
+
 pub(super) async fn accept(port: Port, router: Router, proxies: Vec<ipnet::IpNet>) {
     let proxies = Arc::<[_]>::from(if port.is_for_metrics { Vec::new() } else { proxies });
     let (mut connections, permits) = (JoinSet::new(), Arc::new(Semaphore::new(CONNECTIONS_MAX)));
@@ -85,6 +89,7 @@ async fn serve(mut socket: Socket, evictable: Evictable, tls: Option<Arc<dyn Tls
     let service = service_fn(|mut request: Request<Incoming>| {
         stall.end();
         request.extensions_mut().insert(Remote(socket.remote));
+        request.extensions_mut().insert(Loopback(router.clone()));
         router.call(request.map(|body| Upload { body, stall: stall.clone() }))
     });
     let mut http = hyper::server::conn::http1::Builder::new();

@@ -13,6 +13,7 @@ import { mqtt } from "./views/mqtt.js";
 import { findings, overview } from "./views/overview.js";
 import { policies } from "./views/policies.js";
 import { queues } from "./views/queues.js";
+import { tools } from "./views/tools.js";
 import { users } from "./views/users.js";
 import { virtualHosts } from "./views/virtual-hosts.js";
 
@@ -35,6 +36,7 @@ const VIEWS = [
   { name: "users", title: "Users", render: users, tags: ["administrator"] },
   { name: "vhosts", title: "Virtual hosts", render: virtualHosts, tags: ["administrator"] },
   { name: "definitions", title: "Definitions", render: definitions, tags: ["administrator"] },
+  { name: "tools", title: "Tools", render: tools, tags: ["administrator"] },
   { name: "findings", title: "", render: findings },
 ];
 

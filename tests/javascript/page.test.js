@@ -245,10 +245,55 @@ test("a backup is downloaded, and one of its queues is restored under another na
   await page.getByRole("link", { name: "Definitions" }).click();
   const [download] = await Promise.all([page.waitForEvent("download"), send(page, "Download a backup", {})]);
   await page.locator("[aria-label=Restore] [name=file]").setInputFiles(await download.path());
+  const forgotten = page.waitForResponse((it) => it.request().method() === "DELETE" && it.ok());
   await send(page, "Restore", { vhost: "small", queue: "q", as: "copy" });
-  await page.getByText("Restored 1 message.").waitFor();
+  await Promise.all([page.getByText("Restored 1 message.").waitFor(), forgotten]);
   assert.equal((await cluster.api("GET", "queues/small/copy/messages"))[0].payload, "saved");
   await cluster.api("DELETE", "vhosts/small");
+});
+
+test("a migration is tried, is refused with its cause, and moves the messages", async (context) => {
+  const [source, name] = [await startCluster("", ["old"]), "<b>moved</b>"];
+  context.after(() => source.stop());
+  await source.api("PUT", "vhosts/old", {});
+  await source.api("PUT", "permissions/old/guest", { configure: ".*", write: ".*", read: ".*" });
+  await source.api("PUT", `queues/old/${encodeURIComponent(name)}`, { durable: true });
+  await source.api("POST", "exchanges/old/amq.default/publish", { routing_key: name, payload: "kept" });
+  const page = await visit(context, "tools");
+  const form = await send(page, "Migrate", { from: source.nodes[0].url, from_password: "wrong", vhost: "old" });
+  await form.getByText(/cannot read the API at --from: .*password is wrong/).waitFor();
+  await fill(form, { from_password: "guest" });
+  await form.getByRole("button", { name: /^Try it/ }).click();
+  await form.getByText("Would move 1 message in all. Nothing was changed.").waitFor();
+  await form.getByText("Done.").waitFor();
+  await assert.rejects(cluster.api("GET", "vhosts/old"));
+  await send(page, "Migrate", {});
+  await form.getByText(`Moved 1 message of queue '${name}' in vhost 'old'.`).waitFor();
+  await form.getByText("Done.").waitFor();
+  await capture(page, "tools");
+  assert.equal((await cluster.api("GET", `queues/old/${encodeURIComponent(name)}/messages`))[0].payload, "kept");
+  await cluster.api("DELETE", "vhosts/old");
+});
+
+test("a load test shows its rates, runs alone, and leaves no queue when it is stopped", async (context) => {
+  const page = await visit(context, "tools");
+  const queues = async () => (await cluster.api("GET", "queues")).filter((it) => it.name.startsWith("lockstep-perf"));
+  const form = await send(page, "Start", { time: "61", rate: "50" });
+  await form.getByText("Seconds: 'time' has to be from 1 to 60").waitFor();
+  await send(page, "Start", { time: "1" });
+  await form.getByText(/in all: .* (\d+) sent in \S+, \1 received/).waitFor();
+  await form.getByText("Done.").waitFor();
+  await send(page, "Start", { time: "60" });
+  await form.getByText(/ 2 s: sent/).waitFor();
+  const limits = { "x-queue-type": "quorum", "x-max-length-bytes": 256 << 20, "x-expires": 60_000 };
+  assert.deepEqual(
+    (await queues()).map((it) => it.arguments),
+    [limits],
+  );
+  await assert.rejects(cluster.api("POST", "load-test/%2F", {}), /is running a migration or a load test/);
+  await form.getByRole("button", { name: "Stop" }).click();
+  await form.getByText("Stopped.").waitFor();
+  await eventually("the queue's deletion", async () => (await queues()).length === 0);
 });
 
 test("a form starts clean, says what a user can do, and is sent once by a double click", async (context) => {
@@ -308,7 +353,7 @@ test("a question names what would go, and purged messages leave the list", async
   ]);
   await submit(page, "Publish a test message", { payload: "now" });
   await page.getByRole("link", { name: "Messages" }).click();
-  await page.getByText("1 of 1 message match").waitFor();
+  await page.getByText("1 of 1 message matches.").waitFor();
   await cluster.api("DELETE", "queues/%2F/asked/contents");
   await page.getByRole("cell", { name: "now" }).waitFor({ state: "detached" });
 });

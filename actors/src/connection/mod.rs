@@ -100,15 +100,14 @@ pub(crate) fn listen(parent: &ActorCell, context: Arc<Context>, port: ClientPort
     spawn_listener(parent, acceptor, handshakes, move || crowded.client_table.is_crowded(), serve_socket)
 }
 
-/// Opens a connection that stays in this process. With no user, only plugins restrict it.
-pub(crate) fn open_within(parent: &ActorCell, context: Arc<Context>, user: Option<Name>) -> DuplexStream {
+/// Opens a connection that stays in this process, and needs no login.
+pub(crate) fn open_within(parent: &ActorCell, context: Arc<Context>, authority: Authority, user: Name) -> DuplexStream {
     let (near, far) = tokio::io::duplex(PIPE_BYTES);
     let (reader, writer) = tokio::io::split(far);
     // No packet can come from such an address, and it gives the connection a name of its own.
     let [a, b, c, d, e] = context.platform.random();
     let (remote, local) = (([0, a, b, c], u16::from_be_bytes([d, e])).into(), ([0; 4], 0).into());
-    let authority = if user.is_some() { Authority::Internal } else { Authority::Plugins };
-    let authenticated = Authenticated { authority, user: user.unwrap_or_default(), remote };
+    let authenticated = Authenticated { authority, user, remote };
     let socket = Socket::plain(reader, writer, remote, local);
     spawn_task(parent, serve(open(context, PortProtocol::Amqp, socket, Standing::Within(authenticated))));
     near

@@ -171,6 +171,11 @@ impl Operator {
         auth::admit(&self.0, authenticated, virtual_host).await
     }
 
+    /// Opens an AMQP connection to this node within the process, with the rights of one who has logged in.
+    pub fn connect_as(&self, Authenticated { authority, user, .. }: &Authenticated) -> tokio::io::DuplexStream {
+        crate::connection::open_within(&self.1, self.0.clone(), authority.clone(), user.clone())
+    }
+
     pub async fn hash_password(&self, password: Vec<u8>) -> PasswordHash {
         self.0.passwords.hash(&*self.0.platform, password).await
     }

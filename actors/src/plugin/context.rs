@@ -8,6 +8,7 @@ use crate::shared::context::Directory;
 use crate::shared::hooks::{Parameter, PluginSlot, Report};
 use lockstep_protocol::Name;
 use lockstep_protocol::log::{MetadataCommand, ParameterKey};
+use lockstep_protocol::peer::Authority;
 use ractor::{ActorCell, ActorRef};
 use std::sync::Arc;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -55,7 +56,9 @@ impl Context {
     ///
     /// It has that user's rights and limits, and hooks see it like any client. With no user, it needs no permissions.
     pub fn connect_as(&self, user: Option<&str>) -> impl AsyncRead + AsyncWrite + Send + Unpin + use<> {
-        crate::connection::open_within(self.actor(), self.opener.context.clone(), user.map(Name::from_text))
+        let authority = if user.is_some() { Authority::Internal } else { Authority::Plugins };
+        let user = user.map(Name::from_text).unwrap_or_default();
+        crate::connection::open_within(self.actor(), self.opener.context.clone(), authority, user)
     }
 
     /// The plugin's actor. If an actor that is linked to it fails, the plugin is restarted.

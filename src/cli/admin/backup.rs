@@ -1,9 +1,9 @@
 //! `lockstep backup` and `lockstep restore`.
 
-use super::client::{ANSWER_TIMEOUT, encoded};
 use super::output::bar;
 use super::{CliError, Client, Done, definitions, output};
 use crate::backup::{PREAMBLE, Part, Reader, contents_of};
+use crate::client::api::{ANSWER_TIMEOUT, encoded};
 use crate::input::Object;
 use crate::text;
 use axum::body::{Body, Bytes};

@@ -1,9 +1,9 @@
 //! `lockstep connections`, `lockstep channels` and `lockstep consumers`.
 
 use super::access::of_the_host;
-use super::client::encoded;
 use super::output::{Column, add_seconds, rows, since};
 use super::{Client, Done};
+use crate::client::api::encoded;
 use hyper::Method;
 use serde_json::{Value, json};
 

@@ -18,7 +18,6 @@ mod streams;
 mod top;
 mod topology;
 
-pub(super) use migrate::Incomplete;
 pub(super) use output::save;
 
 use super::CliError;
@@ -85,7 +84,7 @@ pub(super) enum Command {
     /// Copy the definitions of a running RabbitMQ, and move its messages here
     ///
     /// It is safe to interrupt and to repeat. It exits with 3 if it leaves messages behind, and says which and why.
-    Migrate(With<migrate::Migrate>),
+    Migrate(With<crate::migration::Options>),
 }
 
 #[derive(Args)]

@@ -1,6 +1,7 @@
 //! Printing tables and JSON, and saving files that only their owner can read.
 
 use super::{CliError, Done};
+pub(super) use crate::client::api::rows;
 use crate::clock::wall_millis;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use lockstep_protocol::Name;
@@ -88,10 +89,6 @@ pub(super) fn spinner(doing: &'static str) -> ProgressBar {
     let spinner = ProgressBar::new_spinner().with_style(style).with_prefix(doing).with_finish(ProgressFinish::AndClear);
     spinner.enable_steady_tick(std::time::Duration::from_millis(200));
     spinner
-}
-
-pub(super) fn rows(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }
 
 pub(super) fn json(value: &Value) -> Done {

@@ -1,8 +1,8 @@
 //! `lockstep cluster recover` and `lockstep cluster set-aside`, which say what may be lost and ask before they act.
 
-use super::client::encoded;
 use super::output::{self, cell};
 use super::{Client, Done, POLL_INTERVAL};
+use crate::client::api::encoded;
 use hyper::Method;
 use serde_json::Value;
 use std::io::{IsTerminal, stdin};

@@ -38,7 +38,7 @@ pub(super) fn run(client: &Client, Top { sort, filter, interval, count }: Top) -
         let room = usize::from(terminal.size().0).saturating_sub(FINDINGS_SHOWN_MAX + 5).clamp(1, 500);
         let query = format!(
             "page=1&page_size={room}&sort={field}&sort_reverse={is_number}&name={}",
-            super::client::encoded(&filter)
+            crate::client::api::encoded(&filter)
         );
         let (overview, findings) = (client.get(&["overview"])?, client.get(&["findings"])?);
         let mut queues = client.call(Method::GET, &client.everywhere("queues"), &query, Value::Null)?["items"].take();

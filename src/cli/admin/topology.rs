@@ -1,7 +1,8 @@
 //! `lockstep queues`, `lockstep exchanges` and `lockstep policies`.
 
 use super::output::{Column, add_seconds};
-use super::{Client, Done, client::encoded, pair};
+use super::{Client, Done, pair};
+use crate::client::api::encoded;
 use clap::{Args, Subcommand};
 use hyper::Method;
 use serde_json::{Value, json};

@@ -26,8 +26,9 @@ pub(super) fn findings(api: &Api, nodes: &Answers<NodeReport>, metadata: &Metada
         let mut note =
             |severity, kind, cause: &str, step| found.push(Finding::new(severity, kind, node, cause.into(), step));
         let Some(report @ NodeReport { resources, alarms, .. }) = report else {
-            let step = "Start it again. If it is gone for good, remove it in the cluster's view or with `lockstep cluster remove`.";
-            note(Warning, "node_down", "The node does not answer.", step);
+            let step = "Start it again. If it is gone for good, start a new node in its place, and remove it in the cluster's view or with `lockstep cluster remove`.";
+            let risk = if has_no_spare(nodes, metadata, node) { " One more failure may lose a majority." } else { "" };
+            note(Warning, "node_down", &format!("The node does not answer.{risk}"), step);
             continue;
         };
         let more_disk = "Drain or limit the longest queues and streams, or add space.";
@@ -107,4 +108,12 @@ pub(super) fn findings(api: &Api, nodes: &Answers<NodeReport>, metadata: &Metada
         }
     }
     found
+}
+
+/// Whether a virtual host with a replica on this node has just a majority left.
+fn has_no_spare(nodes: &Answers<NodeReport>, metadata: &Metadata, down: &str) -> bool {
+    metadata.virtual_hosts.values().map(|host| statuses(nodes, metadata, host.group)).any(|replicas| {
+        let answering = replicas.iter().filter(|(_, status)| status.is_some()).count();
+        answering == replicas.len() / 2 + 1 && replicas.iter().any(|(node, _)| *node == down)
+    })
 }

@@ -64,7 +64,7 @@ fn stall_of(queue: &QueueInfo, earlier: impl Fn(&str) -> u64) -> Option<Stall> {
         not_acking(format!("Clients have held {unacked} messages for a minute, and acked none."))
     } else if queue.consumers == 0
         && is_undelivered
-        && since(ready, "messages_ready") > 0
+        && ready > earlier("messages_ready") + earlier("messages_unacknowledged")
         && earlier("messages_ready") > 0
     {
         let cause = format!("The queue has no consumer, and has grown to {ready} messages.");
@@ -130,6 +130,7 @@ mod tests {
     fn each_stall_is_told_from_a_queue_that_is_only_busy_or_idle() {
         assert_eq!(kind(|it| it.ready = 9, [3, 0]), Some("queue_without_consumer"));
         assert_eq!(kind(|it| it.ready = 9, [9, 0]), None);
+        assert_eq!(kind(|it| it.ready = 9, [3, 6]), None);
         assert_eq!(kind(|it| (it.ready, it.counters.delivered) = (9, 6), [3, 0]), None);
         assert_eq!(kind(|it| it.unacked = 2, [0, 2]), Some("consumer_not_acking"));
         assert_eq!(kind(|it| (it.unacked, it.counters.acked) = (2, 6), [0, 2]), None);

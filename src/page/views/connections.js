@@ -3,7 +3,7 @@
 import { get, request } from "../api.js";
 import { badge, card, grid, h, link, list, tabs, view } from "../dom.js";
 import { button, named } from "../form.js";
-import { bytes, duration, settings, since } from "../format.js";
+import { bytes, count, duration, settings, since } from "../format.js";
 import { actions, number, pagedTable, perSecond, table, text, token } from "../table.js";
 
 /** @import { Item } from "../api.js" */
@@ -17,9 +17,14 @@ const PARTS = {
   Consumers: ["connections", "consumers"],
 };
 
+/** A consumer that holds as many as its prefetch gets no more. @param {Item} it */
+function prefetch({ prefetch_count: limit, messages_unacknowledged: held, consumer_tag: tag }) {
+  return `${count(limit)}${tag !== undefined && limit > 0 && held >= limit ? ", full" : ""}`;
+}
+
 /** @type {Column[]} */
 const HOLDING = [
-  number("Prefetch", "prefetch_count"),
+  { ...number("Prefetch", "prefetch_count"), cell: prefetch },
   number("Unacked", "messages_unacknowledged"),
   { title: "Held for", cell: (it) => since(it.unacknowledged_since), isNumber: true, sort: "unacknowledged_since" },
 ];

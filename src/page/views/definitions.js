@@ -1,6 +1,6 @@
 // Definitions and backups, out and in.
 
-import { get, getFile, upload } from "../api.js";
+import { get, getFile, request, upload } from "../api.js";
 import { badge, download, h, view } from "../dom.js";
 import { editor, form, told } from "../form.js";
 import { count, messages } from "../format.js";
@@ -113,7 +113,14 @@ async function restore({ file: _, appends, ...selection }, element) {
   if (!confirm(`Restore ${file.name} into this cluster?`)) throw new Error("Nothing has been changed.");
   const given = Object.fromEntries(Object.entries(selection).filter(([, value]) => value));
   const id = [file.name, file.size, file.lastModified].join();
-  const answer = await upload(["restore"], file, { ...given, id, append: String(Boolean(appends)) });
+  const answer = await upload(["restore"], file, { ...given, id, append: String(Boolean(appends)), keep: "true" });
+  // The progress is forgotten only now, so that a repeat after a lost answer adds nothing twice.
+  for (const { vhost, progress } of answer.kept) {
+    await request("DELETE", ["restore", vhost, progress]).catch(() =>
+      answer.not_honoured.push(`another restore of this file may add nothing to the virtual host ${vhost}`),
+    );
+  }
+  const resumed = answer.resumed ? "An earlier try had begun, and this one went on from there. " : "";
   const paused = answer.paused.length > 0 ? ` These links are paused: ${answer.paused.join(", ")}.` : "";
-  return told(`Restored ${messages(answer.messages)}.${paused}`, answer);
+  return told(`${resumed}Restored ${messages(answer.messages)}.${paused}`, answer);
 }

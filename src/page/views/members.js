@@ -16,7 +16,7 @@ export function membership({ nodes, moves }, mayChange) {
   const state = (/** @type {Item} */ { state, awaits_share: awaits }) =>
     badge(
       state === "running" ? "good" : state === "down" ? "bad" : "warn",
-      awaits && state === "running" ? "getting its share" : state,
+      awaits && state === "running" ? "new, and due its share" : state,
     );
   const columns = [
     text("Node", "name"),
@@ -31,11 +31,10 @@ export function membership({ nodes, moves }, mayChange) {
   const advice =
     nodes.some((/** @type {Item} */ node) => node.state === "down") &&
     h(
-      "p",
+      "div",
       {},
-      "To replace a node that is gone for good, start a new one with an empty directory, the cluster's secret and ",
-      h("code", {}, `lockstep serve --node NEW --peer-addr HOST:PORT --join ${contact}`),
-      ". Once it is listed here, remove the old one.",
+      "To replace a node that is gone for good, start a new one with an empty directory and the cluster's secret. Once it is listed here, remove the old one.",
+      h("pre", {}, `LOCKSTEP_CLUSTER_SECRET=… lockstep serve --node NEW --peer-addr HOST:PORT --join ${contact}`),
     );
   const rebalance = () => request("POST", ["cluster", "rebalance"]);
   return card(

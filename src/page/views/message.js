@@ -12,6 +12,7 @@ import { publish } from "./publish.js";
 
 /** A browser takes seconds to lay out more. The download has the rest. */
 const SHOWN_BYTES_MAX = 1 << 20;
+const DEATH_HEADER = /^x-(death$|(first|last)-death-)/;
 
 /** What tells a message from the others of its queue or stream. @param {Item} message */
 export function identity({ id, offset }) {
@@ -20,17 +21,21 @@ export function identity({ id, offset }) {
 
 /**
  * @param {Item} queue @param {Item} listed The message as a search has listed it, with its body cut.
- * @param {Item} may The user's rights. @param {() => void} onChange
+ * @param {Item} may The user's rights. @param {(outcome: string) => void} onChange
  */
 export async function openMessage(queue, listed, may, onChange) {
   const path = ["queues", queue.vhost, queue.name, "messages"];
   const message = await whole(path, listed);
   const subject = `message ${identity(message)} of ${named("queue", queue.name, queue.vhost)}`;
   const dialog = /** @type {HTMLDialogElement} */ (h("dialog", { "aria-label": subject }));
-  const change = async (/** @type {string} */ route, /** @type {string | undefined} */ to) => {
+  const change = async (/** @type {string} */ route, /** @type {string | undefined} */ to, before = "") => {
     await request("POST", [...path, route], { ids: [message.id], to });
     dialog.close();
-    onChange();
+    const destination = `the queue ${to ?? message.dead_lettered_from}`;
+    onChange(
+      before +
+        (route === "delete" ? `Deleted message ${message.id}.` : `Moved message ${message.id} to ${destination}.`),
+    );
     return "";
   };
   const isMovable = Boolean(message.id) && message.state !== "unacked";
@@ -57,7 +62,7 @@ export async function openMessage(queue, listed, may, onChange) {
       ? form(origin ? "Redrive" : "Move", moveFields, ({ to }) => change("redrive", to === origin ? undefined : to))
       : "",
     may.write_default && message.payload_bytes <= SHOWN_BYTES_MAX
-      ? resend(queue, message, isMovable && (() => change("delete", undefined)))
+      ? resend(queue, message, isMovable && (() => change("delete", undefined, "Sent the edited message. ")))
       : "",
   );
   dialog.addEventListener("close", () => dialog.remove());
@@ -80,7 +85,7 @@ async function whole(path, { id, offset }) {
 /** @param {Item} message */
 function facts({ properties: { headers, ...properties }, holder, ...message }) {
   const all = {
-    State: message.state,
+    State: stateOf(message),
     Appended: message.appended_at && new Date(message.appended_at).toLocaleString(),
     "Came back": message.returns > 0 && `${message.returns}×`,
     "Due in": typeof message.due_in === "number" && duration(message.due_in),
@@ -93,13 +98,25 @@ function facts({ properties: { headers, ...properties }, holder, ...message }) {
         ` for ${since(message.held_since)}`,
       ),
     Died: death(message),
+    "All its deaths": deaths(headers?.["x-death"]),
     Exchange: message.exchange || "(default)",
     "Routing key": message.routing_key,
     Properties: settings(properties),
-    Headers: settings(headers ?? {}),
+    Headers: settings(Object.fromEntries(Object.entries(headers ?? {}).filter(([name]) => !DEATH_HEADER.test(name)))),
     Size: bytes(message.payload_bytes),
   };
   return list(Object.fromEntries(Object.entries(all).filter(([, value]) => value)));
+}
+
+/** @param {Item} message */
+export function stateOf({ state }) {
+  return state === "dead" ? "dead, and waiting for its dead-letter exchange" : state;
+}
+
+/** Lays out an `x-death` header. A publisher may have put anything there. @param {unknown} header */
+function deaths(header) {
+  const line = (/** @type {unknown} */ it) => h("div", {}, it instanceof Object ? settings(it) : String(it));
+  return header !== undefined && h("div", {}, [header].flat().map(line));
 }
 
 /** @param {Item} message */
@@ -131,7 +148,7 @@ function body(message) {
 function resend(queue, message, discard) {
   const { headers = {}, user_id: _, ...properties } = message.properties;
   const own = Object.entries(headers).filter(
-    ([name]) => !/^x-((first-|last-)?death|delivery-count$|delay$)/.test(name),
+    ([name]) => !DEATH_HEADER.test(name) && !["x-delivery-count", "x-delay"].includes(name),
   );
   const { payload, payload_encoding } = message;
   /** @type {Field[]} */

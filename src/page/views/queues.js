@@ -32,7 +32,7 @@ const COLUMNS = [
   { title: "Oldest", cell: oldest, isNumber: true, sort: "oldest_message_age" },
   number("Delayed", "messages_delayed"),
   number("Unacked", "messages_unacknowledged"),
-  number("Dead", "messages_dlx"),
+  number("Dead, waiting", "messages_dlx"),
   number("Consumers", "consumers"),
   perSecond("In / s", "publish"),
   perSecond("Out / s", "deliver"),
@@ -160,7 +160,7 @@ function queueParts(queue, place) {
     Delayed: count(queue.messages_delayed),
     Unacked: count(queue.messages_unacknowledged),
     ...(queue.messages_awaiting_room > 0 && { "Due, and waiting for room": count(queue.messages_awaiting_room) }),
-    ...(queue.messages_dlx > 0 && { "Dead letters that wait": count(queue.messages_dlx) }),
+    ...(queue.messages_dlx > 0 && { "Dead letters that wait for their exchange": count(queue.messages_dlx) }),
     "Ready bodies": bytes(queue.message_bytes_ready),
     Consumers: count(queue.consumers),
   });

@@ -5,7 +5,7 @@ import { card, download, h, link, refresh, update } from "../dom.js";
 import { button, dangerButton, named, queryForm } from "../form.js";
 import { bytes, count, duration, hexadecimal, messages, since } from "../format.js";
 import { actions, number, pager, table, text } from "../table.js";
-import { death, identity, openMessage } from "./message.js";
+import { death, identity, openMessage, stateOf } from "./message.js";
 
 /** @import { Item } from "../api.js" */
 /** @import { Field } from "../form.js" */
@@ -56,7 +56,7 @@ const OF_STREAMS = [
 
 /** @type {Run | undefined} */
 let run;
-/** How far the last change to all matches has come, or what came of it. @type {{ key: string, text: string, isBad?: boolean }} */
+/** How far the last change has come, or what came of it. @type {{ key: string, text: string, isBad?: boolean }} */
 let outcome = { key: "", text: "" };
 let redraw = () => {};
 
@@ -164,7 +164,7 @@ function results(run, place, queue, may) {
   const { scanned = 0, total = 0, matched = 0, deaths = [] } = run.progress;
   const status =
     run.state === "done"
-      ? h("strong", {}, `${count(matched)} of ${messages(total)} match.`)
+      ? h("strong", {}, `${count(matched)} of ${messages(total)} ${matched === 1 ? "matches" : "match"}.`)
       : h(
           "span",
           {},
@@ -204,7 +204,7 @@ function results(run, place, queue, may) {
         ),
       outcome.key === run.key && h("p", { role: "status", class: outcome.isBad ? "bad" : "good" }, outcome.text),
       run.state === "done" && matched > 0 && bulkButtons(run, place, queue, may),
-      run.found.length > 0 && table(run.found, columns(queue, may)),
+      run.found.length > 0 && table(run.found, columns(run.key, queue, may)),
     ),
   ];
 }
@@ -214,10 +214,14 @@ function forget() {
   refresh();
 }
 
-/** @param {Item} queue @param {Item} may @returns {import("../table.js").Column[]} */
-function columns(queue, may) {
+/** @param {string} key The search's. @param {Item} queue @param {Item} may @returns {import("../table.js").Column[]} */
+function columns(key, queue, may) {
+  const changed = (/** @type {string} */ text) => {
+    outcome = { key, text };
+    forget();
+  };
   const state = (/** @type {Item} */ it) => [
-    it.appended_at ? new Date(it.appended_at).toLocaleString() : it.state,
+    it.appended_at ? new Date(it.appended_at).toLocaleString() : stateOf(it),
     it.returns > 0 && `came back ${it.returns}×`,
     it.due_in > 0 && `due in ${duration(it.due_in)}`,
     it.holder && `held by ${it.holder.client_name ?? it.holder.name ?? it.holder.node} for ${since(it.held_since)}`,
@@ -229,7 +233,7 @@ function columns(queue, may) {
     text("Routing key", "routing_key"),
     { title: "Size", cell: (it) => bytes(it.payload_bytes), isNumber: true },
     { title: "Body", cell: (it) => h("code", { class: "line" }, hexadecimal(it) ?? it.payload) },
-    actions((it) => [button("Open", `message ${identity(it)}`, () => openMessage(queue, it, may, forget))]),
+    actions((it) => [button("Open", `message ${identity(it)}`, () => openMessage(queue, it, may, changed))]),
   ];
 }
 

@@ -33,6 +33,8 @@ async fn findings_come_and_go_with_their_causes_and_an_error_fails_the_status() 
     finds(&nodes[1], &[]).await;
     nodes[0].kill();
     finds(&nodes[1], &["node_down"]).await;
+    let cause = "The node does not answer. One more failure may lose a majority.";
+    assert_eq!(column(&nodes[1].fetch("findings").await, "cause"), json!([cause]));
     nodes[2].kill();
     finds(&nodes[1], &["no_leader", "node_down", "node_down"]).await;
     let status = nodes[1].cli(&["status"]).output().unwrap();

@@ -1,4 +1,4 @@
-//! `lockstep migrate`. It keeps no state: each run finds what is left to do by asking the two brokers.
+//! Migrating from a running RabbitMQ. It keeps no state: each run finds what is left to do by asking the two brokers.
 
 mod definitions;
 mod obstacles;
@@ -6,10 +6,12 @@ mod report;
 mod shovels;
 mod source;
 
-pub(in crate::cli) use report::Incomplete;
+pub(crate) use report::Incomplete;
+pub(crate) use source::FLAGS;
 
-use super::output::rows;
-use super::{CliError, Client, Done};
+use crate::client::Error;
+use crate::client::api::{ApiClient, rows};
+use crate::progress::Listener;
 use report::Report;
 use serde_json::Value;
 use shovels::Mover;
@@ -20,33 +22,40 @@ use std::time::Duration;
 
 /// A queue that has been emptied may get the dead letters of one that has not, so the queues are gone over again.
 const PASSES_MAX: usize = 3;
+pub(crate) const TIMEOUT_SECONDS: u32 = 30;
+
+type Done = Result<(), Error>;
 
 #[derive(clap::Args)]
-pub(in crate::cli) struct Migrate {
+pub(crate) struct Options {
     /// RabbitMQ's management API, as http[s]://USER:PASSWORD@HOST:PORT. The user has to be an administrator, and the
     /// password can be in LOCKSTEP_FROM_PASSWORD instead
     #[arg(long, env = "LOCKSTEP_FROM", hide_env_values = true, value_name = "URL")]
-    from: String,
+    pub from: String,
     /// Where this command and Lockstep's nodes reach RabbitMQ over AMQP, as amqp[s]://HOST:PORT [default: the host and
     /// the login of --from, with the port that RabbitMQ reports]
     #[arg(long, env = "LOCKSTEP_FROM_AMQP", hide_env_values = true, value_name = "URI")]
-    from_amqp: Option<String>,
+    pub from_amqp: Option<String>,
     /// The authorities to trust for RabbitMQ. Each node needs the file at the same path [default: the system's]
     #[arg(long, value_name = "FILE")]
-    from_ca: Option<PathBuf>,
+    pub from_ca: Option<PathBuf>,
     /// Report what would differ and what would be moved, and change nothing
     #[arg(long)]
-    dry_run: bool,
+    pub dry_run: bool,
     /// Do only one of the two steps
     #[arg(long, value_name = "STEP")]
-    only: Option<Step>,
+    pub only: Option<Step>,
     /// Give up on a queue that has moved nothing for so long, or that publishers have kept filling for so long
-    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = clap::value_parser!(u32).range(1..))]
-    timeout: u32,
+    #[arg(long, value_name = "SECONDS", default_value_t = TIMEOUT_SECONDS, value_parser = clap::value_parser!(u32).range(1..))]
+    pub timeout: u32,
+    #[arg(skip)]
+    pub from_password: Option<String>,
+    #[arg(skip)]
+    pub vhost: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Step {
+pub(crate) enum Step {
     Definitions,
     Messages,
 }
@@ -54,10 +63,10 @@ enum Step {
 /// A queue's virtual host and name.
 type Key = (String, String);
 
-pub(super) fn run(client: &Client, options: Migrate) -> Done {
-    let source = Source::open(options.from, options.from_amqp, options.from_ca, client.vhost.clone())?;
+pub(crate) fn run(client: &ApiClient, options: Options, listener: Listener) -> Done {
+    let source = Source::open(&options, client.handling)?;
     source.refuse_if_same(client)?;
-    let (mut report, file) = (Report::new(client.wants_json, options.dry_run), source.definitions()?);
+    let (mut report, file) = (Report::new(listener, options.dry_run), source.definitions()?);
     let mover = Mover::new(client, &source, &file, Duration::from_secs(options.timeout.into()));
     if options.only != Some(Step::Messages) {
         definitions::copy(client, &source, file.clone(), options.dry_run, &mut report)?;
@@ -75,7 +84,7 @@ pub(super) fn run(client: &Client, options: Migrate) -> Done {
 }
 
 /// Reports what a real run would do. It goes by the statistics, since even a passive declaration renews `x-expires`.
-fn foresee(client: &Client, source: &Source, report: &mut Report) -> Done {
+fn foresee(client: &ApiClient, source: &Source, report: &mut Report) -> Done {
     let (queues, targets) = (source.estimate()?, targets(client)?);
     for queue in queues.iter().filter(|queue| queue.ready > 0 && obstacles::at_source(queue).is_none()) {
         obstacles::effects(queue).for_each(|effect| report.differs("queue", &queue.key, effect));
@@ -91,7 +100,7 @@ fn foresee(client: &Client, source: &Source, report: &mut Report) -> Done {
     Ok(())
 }
 
-fn move_messages(client: &Client, source: &Source, mover: &Mover, report: &mut Report) -> Done {
+fn move_messages(client: &ApiClient, source: &Source, mover: &Mover, report: &mut Report) -> Done {
     let (mut reasons, before) = (BTreeMap::new(), targets(client)?);
     for pass in 0..PASSES_MAX {
         let (queues, mut due) = (source.count()?, Vec::new());
@@ -145,7 +154,7 @@ fn report_held(queue: &Queue, report: &mut Report) {
 }
 
 /// Returns Lockstep's queues.
-fn targets(client: &Client) -> Result<BTreeMap<Key, Value>, CliError> {
+fn targets(client: &ApiClient) -> Result<BTreeMap<Key, Value>, Error> {
     client.hang_up();
     Ok(rows(&client.get(&["queues"])?).map(|row| (key_of(row), row.clone())).collect())
 }

@@ -1,9 +1,9 @@
 //! The pace of a run, and the producers and consumers that use AMQP 0-9-1.
 
-use super::PerfOptions;
+use super::options::{PerfOptions, STAMP_BYTES};
 use super::tally::Tally;
-use crate::cli::CliError;
-use crate::client::{Client, Received};
+use crate::client::{Client, Error, Received};
+use lockstep_protocol::Name;
 use lockstep_protocol::message::{Properties, Property};
 use lockstep_protocol::wire::amqp091::{ContentHeader, Method};
 use parking_lot::Mutex;
@@ -12,9 +12,6 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
-
-/// A body begins with the run's tag and the time at which it was due.
-pub(super) const STAMP_BYTES: usize = 12;
 
 /// Encoding pauses once this much is waiting for the socket.
 const UNWRITTEN_BYTES_MAX: usize = 256 << 10;
@@ -25,8 +22,10 @@ pub(super) struct Run {
     /// Tells this run's messages from others', whose times mean nothing here.
     pub tag: [u8; 4],
     pub start: Instant,
-    /// The counts since the last line was printed.
+    /// The counts since the last line was reported.
     pub tally: Mutex<Tally>,
+    /// Why the broker has blocked a publisher, until that has been reported.
+    pub blocked_by: Mutex<Option<Name>>,
     pub stops_producers: watch::Sender<bool>,
     pub stops_consumers: watch::Sender<bool>,
 }
@@ -125,7 +124,7 @@ impl<'a> Pace<'a> {
     }
 }
 
-pub(super) async fn produce(mut client: Client, run: Arc<Run>) -> Result<(), CliError> {
+pub(super) async fn produce(mut client: Client, run: Arc<Run>) -> Result<(), Error> {
     let (options, mut pace) = (&run.options, Pace::new(&run));
     let (exchange, routing_key) = ("".into(), run.queue.as_str().into());
     let publish = Method::BasicPublish { exchange, routing_key, mandatory: false, immediate: false };
@@ -160,12 +159,12 @@ pub(super) async fn produce(mut client: Client, run: Arc<Run>) -> Result<(), Cli
             }
         }
         if let Some(reason) = client.blocked_by.take() {
-            eprintln!("the broker has blocked a publisher: {reason}");
+            *run.blocked_by.lock() = Some(reason);
         }
     }
 }
 
-pub(super) async fn consume(mut client: Client, run: Arc<Run>) -> Result<(), CliError> {
+pub(super) async fn consume(mut client: Client, run: Arc<Run>) -> Result<(), Error> {
     let mut stop = run.stops_consumers.subscribe();
     let (mut tag, mut missing, mut due, mut is_first_frame) = (0, 0, None, false);
     while !*stop.borrow_and_update() {

@@ -1,20 +1,17 @@
 //! Reading the broker that is being left. Nothing here changes it.
 
-use super::{Key, key_of, number, text};
-use crate::cli::CliError;
-use crate::cli::admin::client::{Client, Flags, encoded};
-use crate::cli::admin::{Done, Target, output::rows};
-use crate::client::{Client as Amqp, Failure, Greeting, Uri};
+use super::{Done, Key, Options, key_of, number, text};
+use crate::client::api::{ApiClient, Flags, Handling, Remote, encoded, rows};
+use crate::client::{Client as Amqp, Error, Failure, Greeting, Uri};
 use crate::listen::AMQPS;
 use lockstep_protocol::Name;
 use lockstep_protocol::message::Table;
 use lockstep_protocol::wire::amqp091::Method;
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use serde_json::Value;
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-const FLAGS: Flags = Flags {
+pub(crate) const FLAGS: Flags = Flags {
     url: "--from",
     url_variable: "LOCKSTEP_FROM",
     password_variable: "LOCKSTEP_FROM_PASSWORD",
@@ -26,7 +23,9 @@ const STATISTICS_LAG: Duration = Duration::from_secs(6);
 const RECOUNT_DELAY: Duration = Duration::from_secs(1);
 
 pub(super) struct Source {
-    api: Client,
+    api: ApiClient,
+    /// The only virtual host to read, if not all.
+    vhost: Option<String>,
     pub overview: Value,
     /// The AMQP URI, with the login and without a virtual host.
     uri: String,
@@ -64,22 +63,20 @@ impl Queue {
 }
 
 impl Source {
-    pub fn open(
-        url: String,
-        uri: Option<String>,
-        ca: Option<PathBuf>,
-        vhost: Option<String>,
-    ) -> Result<Self, CliError> {
-        let ca = ca.map(std::path::absolute).transpose()?;
-        let api = Client::named_by(&FLAGS, Target { url: Some(url), ca: ca.clone(), vhost, json: false })?;
+    pub fn open(options: &Options, handling: Handling) -> Result<Self, Error> {
+        let ca = options.from_ca.as_ref().map(std::path::absolute).transpose()?;
+        let remote = Remote::new(&FLAGS, &options.from, options.from_password.clone(), ca.clone())?;
+        let (host, is_secure, login) = (remote.host().to_owned(), remote.is_secure(), remote.login.clone());
+        let api = ApiClient::remote(remote, handling)?;
         let overview = api.get(&["overview"]).map_err(|cause| format!("cannot read the API at --from: {cause}"))?;
-        let mut uri = uri.map_or_else(|| listener(&api, &overview), |uri| Ok(uri.trim().into()))?;
+        let given = options.from_amqp.as_ref().map(|uri| Ok(uri.trim().into()));
+        let mut uri = given.unwrap_or_else(|| listener(&host, is_secure, &overview))?;
         let parsed = Uri::parse(&uri).map_err(|cause| format!("--from-amqp: {cause}"))?;
         if parsed.address.is_none() || parsed.virtual_host.is_some() {
             return Err("--from-amqp needs a host, and no virtual host; choose one with --vhost".into());
         }
         if parsed.login.is_none() {
-            let [user, password] = api.login.each_ref().map(|part| percent_encode(part, NON_ALPHANUMERIC));
+            let [user, password] = login.each_ref().map(|part| percent_encode(part, NON_ALPHANUMERIC));
             uri = uri.replacen("://", &format!("://{user}:{password}@"), 1);
         }
         if let Some(ca) = ca.filter(|_| parsed.tls.is_some_and(|tls| tls.authority.is_none())) {
@@ -89,7 +86,7 @@ impl Source {
                 encoded(&ca.to_string_lossy())
             );
         }
-        Ok(Self { api, overview, uri, opened: Instant::now() })
+        Ok(Self { api, vhost: options.vhost.clone(), overview, uri, opened: Instant::now() })
     }
 
     pub fn is_lockstep(&self) -> bool {
@@ -102,7 +99,7 @@ impl Source {
     }
 
     /// Fails if both URLs lead to one cluster, which shows in a process that both list.
-    pub fn refuse_if_same(&self, other: &Client) -> Done {
+    pub fn refuse_if_same(&self, other: &ApiClient) -> Done {
         if !self.is_lockstep() {
             return Ok(());
         }
@@ -118,11 +115,11 @@ impl Source {
     }
 
     /// Returns the definitions, or only what the chosen virtual host needs of them.
-    pub fn definitions(&self) -> Result<Value, CliError> {
+    pub fn definitions(&self) -> Result<Value, Error> {
         let file = self.api.get(&["definitions"]);
         let mut file =
             file.map_err(|cause| format!("cannot read the definitions, as only an administrator may: {cause}"))?;
-        let Some(only) = self.api.vhost.as_deref() else { return Ok(file) };
+        let Some(only) = self.vhost.as_deref() else { return Ok(file) };
         let is_permitted =
             |user: &Value| rows(&file["permissions"]).any(|it| it["user"] == *user && it["vhost"] == only);
         let users = Vec::from_iter(rows(&file["users"]).map(|user| user["name"].clone()).filter(is_permitted));
@@ -142,22 +139,22 @@ impl Source {
     }
 
     /// Returns each exchange with the number of messages that it delays.
-    pub fn delayed(&self) -> Result<Vec<(Key, u64)>, CliError> {
+    pub fn delayed(&self) -> Result<Vec<(Key, u64)>, Error> {
         Ok(rows(&self.list("exchanges")?).map(|row| (key_of(row), number(&row["messages_delayed"]))).collect())
     }
 
     /// Returns the queues, with the counts of the statistics.
-    pub fn estimate(&self) -> Result<Vec<Queue>, CliError> {
+    pub fn estimate(&self) -> Result<Vec<Queue>, Error> {
         self.queues(false)
     }
 
     /// Returns the queues, with their ready messages and consumers as they are now.
-    pub fn count(&self) -> Result<Vec<Queue>, CliError> {
+    pub fn count(&self) -> Result<Vec<Queue>, Error> {
         self.queues(true)
     }
 
     /// Counts once the statistics have caught up, since only they tell how many messages consumers hold.
-    pub fn count_settled(&self) -> Result<Vec<Queue>, CliError> {
+    pub fn count_settled(&self) -> Result<Vec<Queue>, Error> {
         let (lag, began) = (if self.is_lockstep() { Duration::ZERO } else { STATISTICS_LAG }, Instant::now());
         std::thread::sleep(lag.saturating_sub(self.opened.elapsed()));
         loop {
@@ -170,12 +167,12 @@ impl Source {
         }
     }
 
-    fn list(&self, kind: &str) -> Result<Value, CliError> {
+    fn list(&self, kind: &str) -> Result<Value, Error> {
         self.api.hang_up();
-        self.api.get(&self.api.everywhere(kind))
+        self.api.get(&Vec::from_iter([kind].into_iter().chain(self.vhost.as_deref())))
     }
 
-    fn queues(&self, counts: bool) -> Result<Vec<Queue>, CliError> {
+    fn queues(&self, counts: bool) -> Result<Vec<Queue>, Error> {
         let mut queues = Vec::from_iter(rows(&self.list("queues")?).map(Queue::of));
         queues.sort_by(|left, right| left.key.cmp(&right.key));
         for queues in queues.chunk_by_mut(|left, right| left.key.0 == right.key.0) {
@@ -231,16 +228,16 @@ impl Source {
 }
 
 /// Returns the URI of the AMQP listener of the node that answered. A password that went over TLS stays on TLS.
-fn listener(api: &Client, overview: &Value) -> Result<String, CliError> {
+fn listener(host: &str, is_secure: bool, overview: &Value) -> Result<String, Error> {
     let port = |protocol: &str| {
         let listeners = rows(&overview["listeners"]).filter(|it| it["protocol"] == protocol);
         listeners.max_by_key(|it| text(&it["node"]) == text(&overview["node"])).map(|it| number(&it["port"]))
     };
-    match (port("amqp").filter(|_| !api.is_secure()), port(AMQPS)) {
-        (Some(port), _) => Ok(format!("amqp://{}:{port}", api.host())),
-        (None, Some(port)) => Ok(format!("amqps://{}:{port}", api.host())),
+    match (port("amqp").filter(|_| !is_secure), port(AMQPS)) {
+        (Some(port), _) => Ok(format!("amqp://{host}:{port}")),
+        (None, Some(port)) => Ok(format!("amqps://{host}:{port}")),
         (None, None) => {
-            let kind = if api.is_secure() { "AMQP listener with TLS" } else { "AMQP listener" };
+            let kind = if is_secure { "AMQP listener with TLS" } else { "AMQP listener" };
             Err(format!("--from shows no {kind}; log in as an administrator, or give --from-amqp").into())
         }
     }

@@ -2,9 +2,8 @@
 
 use super::report::Report;
 use super::source::Source;
-use super::{key_of, text};
-use crate::cli::admin::output::{cell, rows};
-use crate::cli::admin::{Client, Done};
+use super::{Done, key_of, text};
+use crate::client::api::{ApiClient, rows};
 use crate::links::{COMPONENTS, UPSTREAM_SET};
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
@@ -12,7 +11,13 @@ use std::collections::BTreeSet;
 /// The protocols whose listeners are off unless they are asked for, as they occur in the names of RabbitMQ's listeners.
 const PROTOCOLS: [&str; 2] = ["mqtt", "stomp"];
 
-pub(super) fn copy(client: &Client, source: &Source, mut file: Value, is_dry_run: bool, report: &mut Report) -> Done {
+pub(super) fn copy(
+    client: &ApiClient,
+    source: &Source,
+    mut file: Value,
+    is_dry_run: bool,
+    report: &mut Report,
+) -> Done {
     let listeners = BTreeSet::from_iter(rows(&source.overview["listeners"]).map(|it| text(&it["protocol"])));
     for listener in listeners.iter().filter(|it| PROTOCOLS.iter().any(|protocol| it.contains(protocol))) {
         report.difference(format!(
@@ -28,10 +33,11 @@ pub(super) fn copy(client: &Client, source: &Source, mut file: Value, is_dry_run
     pause_links(client, &mut file, report)?;
     keep_own_user(client, &mut file, report)?;
 
+    report.check_listener()?;
     let route = if is_dry_run { "definitions-check" } else { "definitions" };
     let answer = client.upload(&[route], "", file.to_string().into());
     let answer = answer.map_err(|cause| format!("cannot import the definitions: {cause}"))?;
-    rows(&answer["not_honoured"]).for_each(|line| report.difference(cell(line)));
+    rows(&answer["not_honoured"]).for_each(|line| report.difference(text(line).into()));
     report.copied(&file);
     Ok(())
 }
@@ -54,7 +60,7 @@ fn leave_out_temporary_queues(file: &mut Value, queues: &Value, report: &mut Rep
 }
 
 /// Has the links imported as paused. RabbitMQ still runs them, so both brokers would get a copy of each message.
-fn pause_links(client: &Client, file: &mut Value, report: &mut Report) -> Done {
+fn pause_links(client: &ApiClient, file: &mut Value, report: &mut Report) -> Done {
     let identity = |link: &Value| (key_of(link), link["component"].clone(), link["value"].clone());
     let known = client.get(&["parameters"])?;
     let running = Vec::from_iter(rows(&known).filter(|it| it["paused"] != true).map(identity));
@@ -69,7 +75,7 @@ fn pause_links(client: &Client, file: &mut Value, report: &mut Report) -> Done {
 }
 
 /// Keeps the import from changing the user who runs it, and lets that user into each virtual host.
-fn keep_own_user(client: &Client, file: &mut Value, report: &mut Report) -> Done {
+fn keep_own_user(client: &ApiClient, file: &mut Value, report: &mut Report) -> Done {
     let caller = client.get(&["whoami"])?;
     if caller["is_internal_user"] == false {
         return Ok(());
@@ -77,7 +83,7 @@ fn keep_own_user(client: &Client, file: &mut Value, report: &mut Report) -> Done
     let (name, granted) = (&caller["name"], client.get(&["users", text(&caller["name"]), "permissions"])?);
     if section(file, "users").extract_if(.., |user| user["name"] == *name).count() > 0 {
         let kept = "it keeps the password, tags and permissions that it has in Lockstep, since it runs this command";
-        report.difference(format!("user '{}': {kept}", cell(name)));
+        report.difference(format!("user '{}': {kept}", text(name)));
     }
     let lacking = rows(&file["vhosts"]).filter(|host| rows(&granted).all(|it| it["vhost"] != host["name"]));
     let grants = Vec::from_iter(lacking.map(|host| super::full_permission(text(name), text(&host["name"]))));

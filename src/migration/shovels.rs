@@ -4,11 +4,9 @@
 
 use super::report::Report;
 use super::source::{Queue, Source};
-use super::{Key, full_permission, key_of, number, text};
-use crate::cli::CliError;
-use crate::cli::admin::output::rows;
-use crate::cli::admin::{Client, Done, POLL_INTERVAL};
-use crate::client::Uri;
+use super::{Done, Key, full_permission, key_of, number, text};
+use crate::client::api::{ApiClient, rows};
+use crate::client::{Error, Uri};
 use crate::links::SHOVEL;
 use lockstep_protocol::Name;
 use serde_json::{Value, json};
@@ -26,9 +24,10 @@ const SHOVELS_MAX: usize = 16;
 const QUORUM_PREFETCH: u16 = 32;
 /// The time in which a deleted shovel finishes what is on its way.
 const STOP_DELAY: Duration = Duration::from_millis(2500);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 pub(super) struct Mover<'a> {
-    client: &'a Client,
+    client: &'a ApiClient,
     source: &'a Source,
     /// The queues whose messages may have another routing key than the queue's name.
     keyed: BTreeSet<Key>,
@@ -48,7 +47,7 @@ struct Move {
 }
 
 impl<'a> Mover<'a> {
-    pub fn new(client: &'a Client, source: &'a Source, file: &Value, timeout: Duration) -> Self {
+    pub fn new(client: &'a ApiClient, source: &'a Source, file: &Value, timeout: Duration) -> Self {
         let others = BTreeSet::from_iter(rows(&file["exchanges"]).filter(|it| it["type"] != "direct").map(key_of));
         let keyed = rows(&file["bindings"]).filter(|it| it["destination_type"] == "queue").filter_map(|binding| {
             let [host, exchange, queue] = ["vhost", "source", "destination"].map(|key| text(&binding[key]).to_owned());
@@ -69,17 +68,17 @@ impl<'a> Mover<'a> {
     }
 
     /// Returns the status of the shovels that this run or an earlier one has started.
-    pub fn under_way(&self) -> Result<BTreeMap<Key, Value>, CliError> {
+    pub fn under_way(&self) -> Result<BTreeMap<Key, Value>, Error> {
         let links = self.client.get(&["links"])?;
         let own = rows(&links).filter(|link| link["kind"] == SHOVEL && text(&link["name"]).starts_with(PREFIX));
         Ok(own.map(|link| (key_of(link), link.clone())).collect())
     }
 
     /// Moves the queues' messages. Returns the queues that were given up, with the reasons.
-    pub fn run(&self, mut due: Vec<Queue>, report: &mut Report) -> Result<BTreeMap<Key, String>, CliError> {
+    pub fn run(&self, mut due: Vec<Queue>, report: &mut Report) -> Result<BTreeMap<Key, String>, Error> {
         let (mut moves, mut given_up) = (Vec::<Move>::new(), BTreeMap::new());
+        report.begin(due.iter().map(|queue| queue.ready).sum())?;
         self.add_user(&due)?;
-        report.begin(due.iter().map(|queue| queue.ready).sum());
         due.reverse();
         while !due.is_empty() || !moves.is_empty() {
             let mut links = self.under_way()?;
@@ -93,7 +92,7 @@ impl<'a> Mover<'a> {
                     None if self.source.is_lockstep() => it.moved = it.moved.max(it.queue.ready),
                     None => {}
                 }
-                report.advance(it.moved - before, it.link["state"] == "blocked");
+                report.advance(it.moved - before, it.link["state"] == "blocked")?;
                 match it.verdict(self.timeout).filter(|_| !is_finished) {
                     None if !is_finished => {
                         moves.push(it);
@@ -142,7 +141,7 @@ impl<'a> Mover<'a> {
     }
 
     /// Starts a queue's shovel by an import, which is the only way to name its user.
-    fn start(&self, queue: &Queue) -> Result<Value, CliError> {
+    fn start(&self, queue: &Queue) -> Result<Value, Error> {
         let (host, name) = self.name_for(&queue.key);
         let mut file = json!({ "parameters": [{ "component": SHOVEL, "name": name, "user": USER, "value": {
             "src-uri": self.source.uri_of(&host),

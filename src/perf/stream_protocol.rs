@@ -1,8 +1,8 @@
 //! The producers and consumers that use RabbitMQ's stream protocol.
 
-use super::traffic::{Pace, Run, STAMP_BYTES};
-use crate::cli::CliError;
-use crate::client::{StreamClient, Uri};
+use super::options::STAMP_BYTES;
+use super::traffic::{Pace, Run};
+use crate::client::{Error, StreamClient, Uri};
 use lockstep_protocol::log::Payload;
 use lockstep_protocol::reading::Start;
 use lockstep_protocol::wire::stream::{ChunkHeader, Code, key};
@@ -19,31 +19,31 @@ const FRAME_BYTES: usize = 512 << 10;
 const DATA_SECTION: [u8; 4] = [0x00, 0x53, 0x75, 0xb0];
 
 /// Creates the stream unless it exists.
-pub(super) async fn create(uri: &Uri, stream: &str) -> Result<(), CliError> {
+pub(super) async fn create(uri: &Uri, stream: &str) -> Result<(), Error> {
     let mut client = StreamClient::connect(uri).await?;
     client.call(key::CREATE, &[Code::StreamExists], |it| it.string(stream).u32(0)).await?;
     Ok(client.close().await?)
 }
 
-pub(super) async fn delete(uri: &Uri, stream: &str) -> Result<(), CliError> {
+pub(super) async fn delete(uri: &Uri, stream: &str) -> Result<(), Error> {
     let mut client = StreamClient::connect(uri).await?;
     client.call(key::DELETE, &[], |it| it.string(stream)).await?;
     Ok(client.close().await?)
 }
 
-pub(super) async fn producer(uri: &Uri, stream: &str) -> Result<StreamClient, CliError> {
+pub(super) async fn producer(uri: &Uri, stream: &str) -> Result<StreamClient, Error> {
     let mut client = StreamClient::connect(uri).await?;
     client.call(key::DECLARE_PUBLISHER, &[], |it| it.u8(0).string("").string(stream)).await?;
     Ok(client)
 }
 
-pub(super) async fn consumer(uri: &Uri, stream: &str, start: Start) -> Result<StreamClient, CliError> {
+pub(super) async fn consumer(uri: &Uri, stream: &str, start: Start) -> Result<StreamClient, Error> {
     let mut client = StreamClient::connect(uri).await?;
     client.call(key::SUBSCRIBE, &[], |it| it.u8(0).string(stream).start(start).u16(CREDIT).u32(0)).await?;
     Ok(client)
 }
 
-pub(super) async fn produce(mut client: StreamClient, run: Arc<Run>) -> Result<(), CliError> {
+pub(super) async fn produce(mut client: StreamClient, run: Arc<Run>) -> Result<(), Error> {
     let (size, mut pace) = (run.options.size, Pace::new(&run));
     let mut message = [&DATA_SECTION[..], &size.to_be_bytes(), &run.body()].concat();
     let batch_size = (FRAME_BYTES / message.len()).clamp(1, run.options.batch_size.into());
@@ -82,7 +82,7 @@ pub(super) async fn produce(mut client: StreamClient, run: Arc<Run>) -> Result<(
     }
 }
 
-pub(super) async fn consume(mut client: StreamClient, run: Arc<Run>) -> Result<(), CliError> {
+pub(super) async fn consume(mut client: StreamClient, run: Arc<Run>) -> Result<(), Error> {
     let mut stop = run.stops_consumers.subscribe();
     while !*stop.borrow_and_update() {
         {

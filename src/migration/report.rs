@@ -1,23 +1,20 @@
-//! What a migration tells its user: a line for each thing as it happens, or one JSON object at the end.
+//! What a migration tells its user: a line for each thing as it happens, and a summary at the end.
 
-use super::Key;
-use crate::cli::admin::output::{self, rows};
-use crate::cli::admin::{Done, output::bar};
+use super::{Done, Key};
+use crate::client::api::rows;
+use crate::progress::{Listener, Update};
 use crate::text::messages;
-use indicatif::{ProgressBar, ProgressFinish};
 use lockstep_protocol::Name;
 use serde_json::{Value, json};
-use std::io::Write;
 
 /// The error of a migration that ran to its end, and did not bring every message over.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub(in crate::cli) struct Incomplete(String);
+pub(crate) struct Incomplete(String);
 
-pub(super) struct Report {
-    wants_json: bool,
+pub(super) struct Report<'a> {
+    listener: Listener<'a>,
     is_dry_run: bool,
-    bar: ProgressBar,
     is_blocked: bool,
     differences: Vec<String>,
     warnings: Vec<String>,
@@ -27,29 +24,19 @@ pub(super) struct Report {
     uncounted: u64,
 }
 
-impl Report {
-    pub fn new(wants_json: bool, is_dry_run: bool) -> Self {
-        let (differences, warnings, moved, left) = Default::default();
-        let bar = ProgressBar::hidden();
-        Self {
-            wants_json,
-            is_dry_run,
-            bar,
-            is_blocked: false,
-            differences,
-            warnings,
-            moved,
-            left,
-            overflowed: 0,
-            uncounted: 0,
-        }
+impl<'a> Report<'a> {
+    pub fn new(listener: Listener<'a>, is_dry_run: bool) -> Self {
+        let (is_blocked, differences, warnings, moved, left, overflowed, uncounted) = Default::default();
+        Self { listener, is_dry_run, is_blocked, differences, warnings, moved, left, overflowed, uncounted }
     }
 
-    /// Prints a line. A closed pipe must not end the command, whose exit code would then say that all was moved.
-    fn say(&self, line: String) {
-        if !self.wants_json {
-            let _ = self.bar.suspend(|| writeln!(std::io::stdout(), "{}", Name::from(line)));
-        }
+    /// Fails if the listener has gone. Call it before a change, which nobody would hear of.
+    pub fn check_listener(&mut self) -> Done {
+        self.advance(0, false)
+    }
+
+    fn say(&mut self, line: String) {
+        let _ = (self.listener)(Update::Line(Name::from(line).to_string()));
     }
 
     fn verb(&self, done: &'static str, foreseen: &'static str) -> &'static str {
@@ -71,22 +58,22 @@ impl Report {
         self.warnings.push(line);
     }
 
-    pub fn copied(&self, file: &Value) {
+    pub fn copied(&mut self, file: &Value) {
         let sections = ["vhosts", "users", "exchanges", "queues", "bindings", "policies", "parameters"];
         let counts = sections.map(|section| format!("{section} {}", rows(&file[section]).count())).join(", ");
         self.say(format!("{} the definitions: {counts}.", self.verb("Imported", "Would import")));
     }
 
-    pub fn begin(&mut self, count: u64) {
+    pub fn begin(&mut self, count: u64) -> Done {
         self.say(format!("Moving {}. If you interrupt this command, run it again.", messages(count)));
-        self.bar = bar("Moving", "{human_pos}/{human_len} messages", count).with_finish(ProgressFinish::AndClear);
+        Ok((self.listener)(Update::Total(count))?)
     }
 
-    pub fn advance(&mut self, count: u64, is_blocked: bool) {
-        self.bar.inc(count);
+    pub fn advance(&mut self, count: u64, is_blocked: bool) -> Done {
         if is_blocked && !std::mem::replace(&mut self.is_blocked, true) {
             self.say("Waiting, since Lockstep has a disk or memory alarm.".into());
         }
+        Ok((self.listener)(Update::Advance(count))?)
     }
 
     pub fn moved(&mut self, key: &Key, count: u64) {
@@ -97,7 +84,6 @@ impl Report {
     }
 
     pub fn left(&mut self, kind: &str, key: &Key, count: u64, reason: &str) {
-        self.bar.finish_and_clear();
         if count > 0 {
             self.say(format!(
                 "{} {} in {}: {reason}",
@@ -121,18 +107,13 @@ impl Report {
         self.uncounted += 1;
     }
 
-    pub fn conclude(self) -> Done {
-        self.bar.finish_and_clear();
+    pub fn conclude(mut self) -> Done {
         let total = |lines: &[Value]| lines.iter().filter_map(|line| line["messages"].as_u64()).sum::<u64>();
         let (moved, left) = (total(&self.moved), total(&self.left));
         let ending = self.verb("", " Nothing was changed.");
         self.say(format!("{} {} in all.{ending}", self.verb("Moved", "Would move"), messages(moved)));
-        if self.wants_json {
-            let Self { differences, warnings, moved, left, .. } = &self;
-            let _ = output::json(
-                &json!({ "differences": differences, "warnings": warnings, "moved": moved, "left": left }),
-            );
-        }
+        let summary = json!({ "differences": self.differences, "warnings": self.warnings, "moved": self.moved, "left": self.left });
+        (self.listener)(Update::Summary(summary))?;
         let cause = match (left, self.overflowed) {
             (0, 0) if self.uncounted > 0 => format!("{} of the source's queues cannot be counted", self.uncounted),
             (0, 0) => return Ok(()),
