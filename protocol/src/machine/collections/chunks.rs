@@ -184,7 +184,7 @@ impl<T: Clone, const CHUNK_LEN: usize> Chunks<T, CHUNK_LEN> {
 /// Grows a full chunk by about an eighth, since doubling would leave up to half of it empty.
 fn make_room<T>(chunk: &mut VecDeque<T>, len_max: usize) {
     if chunk.len() == chunk.capacity() {
-        chunk.reserve_exact(room_for(chunk, chunk.len() / 16).min(len_max - chunk.len()));
+        chunk.reserve_exact(room_for(chunk, chunk.len(), 16).min(len_max - chunk.len()));
     }
 }
 

@@ -245,7 +245,7 @@ impl Chunk {
     fn make_room(&mut self) {
         let len = self.messages.len();
         if len == self.messages.capacity() {
-            let room = room_for(self, len / 2).min(CHUNK_LEN - len);
+            let room = room_for(self, len, 2).min(CHUNK_LEN - len);
             self.messages.reserve_exact(room);
             self.body_lens.reserve_exact(room);
         }
