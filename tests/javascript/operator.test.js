@@ -133,7 +133,7 @@ test("a finding leads to the consumer that keeps a queue stuck, which is closed 
   const page = await visit(context, "");
   const finding = page.getByRole("row").filter({ hasText: "invoices" }).filter({ hasText: "acked none" });
   await finding.getByRole("link").click({ timeout: 90_000 });
-  await page.getByRole("row", { name: /billing <img .* active yes 3 3 \d+ (s|min)/ }).waitFor();
+  await page.getByRole("row", { name: /billing <img .* active yes 3, full 3 \d+ (s|min)/ }).waitFor();
   await capture(page, "stuck");
   await page.getByRole("link", { name: "Connections" }).click();
   await page.getByRole("searchbox").fill("BILLING");
