@@ -85,6 +85,10 @@ def test_each_event_of_the_cluster_comes_once_and_only_to_a_user_who_may_monitor
 def test_the_event_of_a_connection_names_its_protocol(nodes: list[Node]) -> None:
     listener = open_channel(nodes[0])
     queue = bound(listener, "amq.rabbitmq.event", "connection.created")
+    # A node makes events only once it has applied the binding. The API catches up before it answers.
+    assert any(
+        it["destination"] == queue for it in nodes[1].get("api/exchanges/%2F/amq.rabbitmq.event/bindings/source")
+    )
     client = stomp.Connection12([host_and_port(nodes[1].stomp)], vhost="/")
     client.connect("guest", "guest", wait=True)
     events = listener.consume(queue, auto_ack=True, inactivity_timeout=PATIENCE)
