@@ -15,6 +15,8 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use tokio::sync::{OwnedMutexGuard, mpsc};
 
+const BUSY: &str = "this node is running a migration or a load test; wait for its end, or use another node";
+
 pub(super) struct Job {
     /// The server drops a caller who has stopped reading, which bounds what waits here.
     lines: mpsc::UnboundedSender<Value>,
@@ -24,8 +26,7 @@ pub(super) struct Job {
 impl Job {
     /// Returns the job and the answer that its updates go into.
     pub fn begin(api: &Api) -> Reply<(Self, impl Future<Output = Reply> + use<>)> {
-        let busy =
-            |_| Problem::new(StatusCode::CONFLICT, "conflict", "this node is running a migration or a load test");
+        let busy = |_| Problem::new(StatusCode::CONFLICT, "conflict", BUSY);
         let turn = api.job.clone().try_lock_owned().map_err(busy)?;
         let (lines, mut updates) = mpsc::unbounded_channel::<Value>();
         let answer = async move {

@@ -271,6 +271,7 @@ test("a migration is tried, is refused with its cause, and moves the messages", 
   await form.getByText(`Moved 1 message of queue '${name}' in vhost 'old'.`).waitFor();
   await form.getByText("Done.").waitFor();
   await capture(page, "tools");
+  assert.match(page.questions.at(-1), /^Migrate from http:\S+\? Its definitions replace .* Its messages leave it/);
   assert.equal((await cluster.api("GET", `queues/old/${encodeURIComponent(name)}/messages`))[0].payload, "kept");
   await cluster.api("DELETE", "vhosts/old");
 });

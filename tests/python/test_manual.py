@@ -18,7 +18,7 @@ from manual import PAGES, ROOT, Block, Reader, blocks, reading
 EXCUSED = {
     "5c9a7051": "README: `cargo test`, which CI runs itself",
     "4096b192": "README: `cargo install` is a release build",
-    "9ee1d43a": "architecture: a map of the source",
+    "405996ae": "architecture: a map of the source",
     "c03a7e14": "architecture: a diagram",
     "fb0582a5": "formats: a map of a data directory",
     "70a66f8b": "jms: needs Java and Qpid JMS",

@@ -12,7 +12,7 @@ const MIGRATION = [
   { name: "from", label: "Its API, with a user (--from)", example: "http://admin@rabbit:15672", isRequired: true },
   { name: "from_password", label: "That user's password", type: "password", isRequired: true },
   { name: "from_amqp", label: "Its AMQP address (--from-amqp)", example: "the one that it reports" },
-  { name: "from_ca", label: "Authorities' file on each node (--from-ca)", example: "the system's" },
+  { name: "from_ca", label: "CA file on each node (--from-ca)", example: "the system's" },
   { name: "vhost", label: "Only this virtual host", example: "all" },
   { name: "only", label: "Only this step", choices: ["", "definitions", "messages"], example: "both" },
   { name: "timeout", label: "Seconds to wait for a stuck queue", type: "number", example: "30" },
@@ -26,7 +26,7 @@ const LOAD = [
   { name: "size", label: "Bytes in a body", type: "number", example: "1024" },
   { name: "confirm", label: "Most unconfirmed publishes", type: "number", example: "1000" },
   { name: "qos", label: "Prefetch", type: "number", example: "1000" },
-  { name: "rate", label: "Messages a second from each producer", type: "number", example: "as many as it can" },
+  { name: "rate", label: "Each producer's messages a second", type: "number", example: "as many as it can" },
   { name: "time", label: "Seconds", type: "number", example: "10" },
 ];
 
@@ -39,14 +39,18 @@ export async function tools() {
   };
   /** @type {Submit} */
   const migrate = async (values, element) => {
-    const what = values.only || "definitions and messages";
-    if (!confirm(`Bring the ${what} into this cluster? Messages that are moved leave RabbitMQ.`))
+    const source = values.from.split("@").at(-1);
+    const effects = [
+      values.only !== "messages" && "Its definitions replace the users and policies of the same names here.",
+      values.only !== "definitions" && "Its messages leave it, and come here.",
+    ];
+    if (!confirm([`Migrate from ${source}?`, ...effects].filter(Boolean).join(" ")))
       throw new Error("Nothing has been changed.");
     return follow(
       ["migration"],
       typed(MIGRATION, values),
       element,
-      "Stopped. The queues that it had begun are still being moved. Migrate again to finish.",
+      "Stopped. The queues that it had begun are moved to their ends. Migrate again for the rest.",
     );
   };
   /** @type {Submit} */
@@ -70,7 +74,8 @@ export async function tools() {
 async function follow(path, body, element, ifStopped = "Stopped.") {
   const [stopper, log, bar] = [new AbortController(), h("pre", { tabindex: 0, hidden: true }), h("progress")];
   const stop = () => stopper.abort();
-  const controls = h("div", { class: "row" }, bar, h("button", { type: "button", onclick: stop }, "Stop"));
+  const advice = h("span", { class: "quiet" }, "Leaving this view stops it too.");
+  const controls = h("div", { class: "row" }, bar, h("button", { type: "button", onclick: stop }, "Stop"), advice);
   element.querySelector("output")?.replaceChildren(controls, log);
   // Nothing would show the job after its view has gone.
   addEventListener("hashchange", stop, { signal: stopper.signal });
