@@ -77,10 +77,7 @@ fn run(seed: u64) -> Vec<String> {
         world.step_millis = 1..=10;
         world.gather(&Vec::from_iter(kinds.iter().filter_map(|kind| kind.virtual_host)));
     }
-    // A node that is still behind closes its connections when it installs a snapshot.
-    let applied = |world: &World, host| world.status(host).map_or(0, |status| status.applied);
-    let furthest = (0..world.hosts.len()).map(|host| applied(&world, host)).max().unwrap();
-    world.run_until("every node to catch up", |world| (0..world.hosts.len()).all(|it| applied(world, it) >= furthest));
+    world.catch_up_everywhere();
     for feature in features {
         feature.judge(&mut world);
     }

@@ -55,6 +55,7 @@ fn judge(world: &mut World) {
     // With a low allowance, the requests that a client left behind take their time.
     world
         .run_until("the clients to be gone", |world| world.queue(whole, "watched").is_some_and(|it| it.consumers == 0));
+    world.catch_up_everywhere();
     // Once this is through, so is all before it.
     world.publish_safely(whole, "last");
     let count = |world: &World, group, queue| Some(world.queue_in(whole, group, queue)?.messages());

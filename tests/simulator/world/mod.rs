@@ -270,6 +270,15 @@ impl World {
         }
     }
 
+    /// Call it before a client that has to stay connected. A node that is behind may install a snapshot, which closes it.
+    pub fn catch_up_everywhere(&mut self) {
+        let applied = |world: &Self, host| world.status(host).map_or(0, |status| status.applied);
+        let furthest = (0..self.hosts.len()).map(|host| applied(self, host)).max().unwrap();
+        self.run_until("every node to catch up", |world| {
+            (0..world.hosts.len()).all(|it| applied(world, it) >= furthest)
+        });
+    }
+
     pub fn inspect<T: Send + 'static>(
         &self,
         host: usize,
