@@ -52,6 +52,12 @@ impl Entry {
         Origin::parse(&self.data).is_ok_and(|(origin, _)| origin.number != Origin::UNNUMBERED)
     }
 
+    /// Whether the entry brings back records that the machine has deferred.
+    pub fn is_resumption(&self) -> bool {
+        let first = Origin::parse(&self.data).ok().and_then(|(_, mut records)| records.next());
+        matches!(first, Some(Ok(Record::Command(Command::Host(HostCommand::Resume(_))))))
+    }
+
     pub fn is_checkpoint(&self) -> bool {
         housekeeping_in(&self.data) == Some(GroupCommand::Checkpoint)
     }

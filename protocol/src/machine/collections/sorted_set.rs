@@ -37,6 +37,10 @@ impl<T: Keyed> FromIterator<T> for SortedSet<T> {
 }
 
 impl<T: Keyed> SortedSet<T> {
+    pub fn get(&self, key: T::Key) -> Option<&T> {
+        self.at(self.find(key).ok()?)
+    }
+
     /// The first item whose key is at least `key`.
     pub fn first_from(&self, key: T::Key) -> Option<&T> {
         self.at(self.seek(|item| item.key() < key))
@@ -57,6 +61,11 @@ impl<T: Keyed> SortedSet<T> {
 
     /// Returns whether the item is new.
     pub fn insert(&mut self, item: T) -> bool {
+        // Most items come in order, and then the rest of the set need not be in the cache.
+        if self.last().is_some_and(|last| last.key() < item.key()) {
+            self.push(item);
+            return true;
+        }
         self.find(item.key()).map_err(|place| self.insert_at(place, item)).is_err()
     }
 

@@ -86,7 +86,8 @@ impl VirtualHost {
         let Attachment { ref queue, feed: ref name, feed_id, window: prefetch, taking } = attachment;
         let (id, key) = (self.queues.consumable(caller.owner, queue)?, caller.channel);
         self.displace(self.queues.get(id).and_then(|queue| Some(queue.reader_of(name)?.0)), step);
-        if let Some(queue) = self.queues.get_mut(id)
+        // A feed whose consumer is refused below still has to expire.
+        if let Some(queue) = if step.version < 2 { self.queues.get_mut(id) } else { self.queues.change(id) }
             && !queue.has_feed(name, taking.is_none())?
         {
             let in_channels = self.sessions.held_of(id, queue.channels().clone()).map(|(_, held)| held.item);

@@ -62,23 +62,29 @@ fn age(seen: Seen, now: LogTime) -> u64 {
     now.0.saturating_sub_signed(seen)
 }
 
+/// When an id that was seen at this time is forgotten at the latest.
+pub fn sweep_after(seen: Seen, window: u64) -> LogTime {
+    LogTime((window + SWEEP_MILLIS).saturating_add_signed(seen))
+}
+
 impl SeenIds {
     pub fn len(&self) -> u64 {
         self.by_age.len()
     }
 
     pub fn has(&self, hash: IdHash, window: u64, now: LogTime) -> bool {
-        self.by_id.first_from(hash).is_some_and(|ById(found, seen)| *found == hash && age(*seen, now) <= window)
+        self.by_id.get(hash).is_some_and(|ById(_, seen)| age(*seen, now) <= window)
     }
 
     /// Returns whether the id is new. Its window runs from when it was first seen, whatever duplicates come.
     fn insert(&mut self, ByAge(seen, hash): ByAge, limits: Deduplication, now: LogTime) -> bool {
         let Deduplication { window, ids_max } = limits;
-        if self.has(hash, window, now) {
-            return false;
-        }
-        if let Some(ById(_, seen)) = self.by_id.remove(hash) {
-            self.by_age.remove((seen, hash));
+        if let Some(&ById(_, first_seen)) = self.by_id.get(hash) {
+            if age(first_seen, now) <= window {
+                return false;
+            }
+            self.by_id.remove(hash);
+            self.by_age.remove((first_seen, hash));
         }
         for _ in 0..EVICTED_AT_ONCE {
             if self.len() >= ids_max {
@@ -90,8 +96,7 @@ impl SeenIds {
     }
 
     pub fn next_sweep(&self, window: u64) -> LogTime {
-        let after = |ByAge(seen, _): &ByAge| LogTime((window + SWEEP_MILLIS).saturating_add_signed(*seen));
-        self.by_age.first().map_or(LogTime::NEVER, after)
+        self.by_age.first().map_or(LogTime::NEVER, |ByAge(seen, _)| sweep_after(*seen, window))
     }
 
     /// Forgets the ids whose window has passed, for as long as `spend` allows.

@@ -78,11 +78,13 @@ impl Groups {
 
     /// Returns the message if it becomes its group's current one, and otherwise keeps it.
     pub fn enter(&mut self, group: GroupKey, item: Item) -> Option<Item> {
-        if self.in_play.insert(group) {
+        let end_of_group = self.behind.seek(|Behind(other)| other.group <= item.group);
+        let has_waiting = self.behind.before(end_of_group).is_some_and(|Behind(other)| other.group == item.group);
+        if !has_waiting && self.in_play.insert(group) {
             return Some(item);
         }
         (self.last_place, self.bytes) = (self.last_place + 1, self.bytes + u64::from(item.body_len));
-        self.behind.insert(Behind(Item { place: self.last_place, ..item }));
+        self.behind.insert_at(end_of_group, Behind(Item { place: self.last_place, ..item }));
         if self.by_age.is_empty() {
             self.latest_expiry = item.expires;
         }

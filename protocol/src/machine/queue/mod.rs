@@ -48,6 +48,7 @@ use crate::message::{MessageRef, Reason};
 use crate::{Cause, ChannelKey, Fault, LogTime, Name, NodeId};
 use consumers::Consumers;
 use dead_lettering::{Fates, Undelivered};
+use deduplication::{Seen, sweep_after};
 use feed::Feeds;
 use held_back::HeldBack;
 use mirror_copy::MirrorCopy;
@@ -143,7 +144,6 @@ impl Queue {
         let waits = arrival.due > step.now || settings.default_delay.is_some();
         let is_scheduled =
             waits || arrival.group.is_some() || settings.group_header.is_some() || settings.deduplication.is_some();
-        let expires = arrival.ttl != u64::MAX || settings.message_ttl.is_some();
         if is_scheduled {
             step.cost += offer.reading_cost();
         }
@@ -153,10 +153,27 @@ impl Queue {
                 self.volume += u64::from(offer.arrival.body_len);
             }
             self.judge(offer, step);
-            self.push(&offer.arrival_under(&self.settings, step.now), step.now);
+            let arrival = offer.arrival_under(&self.settings, step.now);
+            self.push(&arrival, step.now);
             // Most of a wide fan-out only lengthens queues, and a second look at each would double its cost.
             let has_readers = self.consumers.is_waiting() || self.watches_messages();
-            is_scheduled || expires || self.deadline.is_some() || has_readers || self.is_too_long() || !step.is_bounded
+            let is_due_sooner = self.deadline_for(&arrival, step.now) < self.deadline.unwrap_or(LogTime::NEVER);
+            is_due_sooner || has_readers || self.is_too_long() || !step.is_bounded
+        }
+    }
+
+    /// When the queue has to be looked at for the sake of a message that has just arrived.
+    #[inline]
+    fn deadline_for(&self, arrival: &Arrival, now: LogTime) -> LogTime {
+        let change = if arrival.due > now { arrival.due } else { self.expiry_of(arrival, now) };
+        self.settings.deduplication.map_or(change, |it| change.min(sweep_after(now.0 as Seen, it.window)))
+    }
+
+    #[inline]
+    fn expiry_of(&self, arrival: &Arrival, now: LogTime) -> LogTime {
+        match arrival.ttl {
+            Arrival::EXPIRED => LogTime(now.0.saturating_sub(1)),
+            ttl => now.plus(ttl.min(self.settings.message_ttl.unwrap_or(u64::MAX))),
         }
     }
 
@@ -215,11 +232,7 @@ impl Queue {
     /// Makes a message ready, unless it has to wait for its group. Its TTL begins here.
     #[inline]
     pub fn make_ready(&mut self, arrival: &Arrival, now: LogTime) {
-        let expires = match arrival.ttl {
-            Arrival::EXPIRED => LogTime(now.0.saturating_sub(1)),
-            ttl => now.plus(ttl.min(self.settings.message_ttl.unwrap_or(u64::MAX))),
-        };
-        if let Some(item) = self.enter_group(self.item_of(arrival, expires)) {
+        if let Some(item) = self.enter_group(self.item_of(arrival, self.expiry_of(arrival, now))) {
             self.ready.push(item);
         }
     }
