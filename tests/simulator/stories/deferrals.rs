@@ -119,3 +119,23 @@ fn a_node_that_is_told_to_stop_first_applies_the_burst_that_it_has_read() {
         assert_eq!(world.drain(leader, "q39"), numbered(0..BURST));
     }
 }
+
+/// In seed 70128, such a mix of events was logged thirty times over, and left the followers behind again and again.
+#[test]
+fn the_log_grows_in_proportion_to_a_burst_that_is_costly_only_here_and_there() {
+    let entries_for = |rounds: usize| {
+        let (mut world, mut client, [_, follower]) = begin_burst(5, |_, _| {});
+        world.wait_for_ready(follower, "q39", BURST as u64);
+        let before = world.status(follower).unwrap().applied;
+        let padding = " ".repeat(world.hosts[0].settings.segment_bytes as usize / 1024);
+        for _ in 0..rounds {
+            (0..30).for_each(|_| client.publish("", "nowhere", &padding));
+            (0..10).for_each(|_| client.publish("amq.fanout", "", ""));
+        }
+        world.ask(&mut client, close());
+        assert_eq!(arrived(&world, follower), BURST + 10 * rounds);
+        world.status(follower).unwrap().applied - before
+    };
+    let (few, many) = (entries_for(4), entries_for(40));
+    assert!(many < 15 * few, "4 rounds took {few} entries, and 40 took {many}");
+}

@@ -42,6 +42,8 @@ struct Backlog {
     last_turn: u64,
     sent_bytes: Option<usize>,
     piece_bytes: usize,
+    /// What has been applied since something last came back.
+    applied_bytes: usize,
     /// The ticks until its next piece may go.
     pause_ticks: usize,
     /// The charge to the client's budget, if the records are a client's.
@@ -195,8 +197,12 @@ impl Backlog {
         let (returned, sent) = (std::mem::take(&mut self.returned), self.sent_bytes.take());
         if returned.is_empty() {
             self.piece_bytes = (2 * self.piece_bytes).clamp(1, entry_bytes);
-            return self.held.is_empty() || sent >= Some(entry_bytes / 4 * 3);
+            self.applied_bytes += sent.unwrap_or(0);
+            // All that is held may come back again. Waiting for as much to pass keeps the log in proportion to the job.
+            let keeps_up = sent >= Some(entry_bytes / 4 * 3) && self.applied_bytes >= self.bytes;
+            return self.held.is_empty() || keeps_up;
         }
+        self.applied_bytes = 0;
         if let Some(sent) = sent {
             let applied = sent.saturating_sub(returned.iter().map(Pending::bytes).sum());
             self.piece_bytes = (applied + applied / 4).min(entry_bytes);
