@@ -13,7 +13,7 @@ use lockstep_protocol::log::{Entry, configuration_in};
 use lockstep_protocol::machine::{Change, Effects, Machine, Notice};
 use lockstep_protocol::message::{EVENT_EXCHANGE, Fate, TRACE_EXCHANGE};
 use lockstep_protocol::peer::Activity;
-use lockstep_protocol::{Cause, ConnectionId, Name, NodeId, Unreadable, Version};
+use lockstep_protocol::{Cause, ConnectionId, GroupId, Name, NodeId, Unreadable, Version};
 use lockstep_storage::{Error, Result};
 use ractor::ActorCell;
 use std::sync::Arc;
@@ -24,6 +24,9 @@ use tokio::time::Instant;
 /// How much is applied before the effects go out and other actors get a turn.
 const ROUND_BYTES: usize = 1 << 20;
 const ROUND_TIME: Duration = Duration::from_millis(1);
+
+/// Only an entry that cannot be cut any smaller takes longer than this, such as one message for thousands of queues.
+const LONG_ENTRY_TIME: Duration = Duration::from_millis(2);
 
 struct Applier {
     context: Arc<Context>,
@@ -37,6 +40,8 @@ struct Applier {
     messages_removed: u64,
     set_aside: Vec<u64>,
     is_halted: bool,
+    /// Whether the last entry of deferred records was a long one, as the next will then be.
+    are_resumptions_long: bool,
     has_proposed_founding: bool,
     /// The version of the topology whose listeners were last noted.
     noted_topology: AtomicU64,
@@ -67,6 +72,7 @@ pub(super) fn start(
         set_aside,
         bytes_since_checkpoint: 0,
         is_halted: false,
+        are_resumptions_long: false,
         has_proposed_founding: false,
         noted_topology: u64::MAX.into(),
     })
@@ -84,7 +90,7 @@ impl Behaviour for Applier {
             _ if self.is_halted => {}
             ToApplier::Committed(last) => self.apply_through(last).await.unwrap_or_else(|error| self.halt(error)),
             ToApplier::Appended(entries, _permit) => {
-                entries.iter().try_for_each(|entry| self.run_ahead(entry)).unwrap_or_else(|error| self.halt(error))
+                self.run_ahead(&entries).await.unwrap_or_else(|error| self.halt(error))
             }
             ToApplier::Inspect(read) => read(&self.machine),
             ToApplier::Recount => {
@@ -103,6 +109,7 @@ impl Applier {
         self.is_halted = true;
         self.replica.fail(error);
     }
+
     async fn apply_through(&mut self, last: u64) -> Result<()> {
         while let Some(outcome) = self.unsynced.release_through(last) {
             let index = outcome.applied.position.index;
@@ -124,7 +131,11 @@ impl Applier {
             }
             let round_end = Instant::now() + ROUND_TIME;
             for entry in &entries {
-                self.apply(entry)?;
+                // The effects of the entries before a long one must not wait for it.
+                if entry.index > first && self.will_take_long(entry) {
+                    break;
+                }
+                self.apply(entry).await?;
                 for notice in std::mem::take(&mut self.effects.notices) {
                     self.take_notice(notice);
                 }
@@ -143,17 +154,19 @@ impl Applier {
         }
     }
 
-    fn run_ahead(&mut self, entry: &Entry) -> Result<()> {
-        assert_eq!(entry.index, self.machine.position().index + 1);
-        self.apply(entry)?;
-        let summary = self.summary();
-        let early = self.unsynced.hold(&mut self.effects, summary);
-        self.effects.has_classic_deliveries = false;
-        self.send_effects(early);
+    async fn run_ahead(&mut self, entries: &[Entry]) -> Result<()> {
+        for entry in entries {
+            assert_eq!(entry.index, self.machine.position().index + 1);
+            self.apply(entry).await?;
+            let summary = self.summary();
+            let early = self.unsynced.hold(&mut self.effects, summary);
+            self.effects.has_classic_deliveries = false;
+            self.send_effects(early);
+        }
         Ok(())
     }
 
-    fn apply(&mut self, entry: &Entry) -> Result<()> {
+    async fn apply(&mut self, entry: &Entry) -> Result<()> {
         let before = self.machine.version();
         self.replica.applied_bytes.fetch_add(entry.weight() as u64, Ordering::Relaxed);
         // Raft has acted on a new configuration whether or not the machine does.
@@ -171,8 +184,15 @@ impl Applier {
         } else {
             self.replica.applying.store(entry.index, Ordering::Relaxed);
             let began = Instant::now();
-            let applied = self.machine.apply(entry, &mut self.effects);
-            self.context.meters.applier_nanos.add(began.elapsed().as_nanos() as u64);
+            let applied = match self.will_take_long(entry) {
+                true => Box::pin(self.apply_on_other_thread(entry.clone())).await,
+                false => self.machine.apply(entry, &mut self.effects),
+            };
+            let time = began.elapsed();
+            if entry.is_resumption() {
+                self.are_resumptions_long = time > LONG_ENTRY_TIME;
+            }
+            self.context.meters.applier_nanos.add(time.as_nanos() as u64);
             self.replica.applying.store(0, Ordering::Relaxed);
             applied.map_err(|cause| self.unreadable(entry, cause))?;
             self.count_routing();
@@ -188,6 +208,20 @@ impl Applier {
             self.bytes_since_checkpoint += entry.weight() as u64;
         }
         Ok(())
+    }
+
+    fn will_take_long(&self, entry: &Entry) -> bool {
+        self.are_resumptions_long && entry.is_resumption()
+    }
+
+    /// While a task runs, the runtime may poll no socket. A long entry would hold up every hop of the node's other messages.
+    async fn apply_on_other_thread(&mut self, entry: Entry) -> std::result::Result<(), Unreadable> {
+        let mut machine = std::mem::replace(&mut self.machine, Machine::new(GroupId::METADATA));
+        let mut effects = std::mem::replace(&mut self.effects, Effects::new(self.context.id, self.replica.incarnation));
+        let job = move || (machine.apply(&entry, &mut effects), machine, effects);
+        let applied;
+        (applied, self.machine, self.effects) = self.context.platform.blocking(job).await;
+        applied
     }
 
     fn unreadable(&self, entry: &Entry, cause: Unreadable) -> Error {
