@@ -22,6 +22,7 @@ from .traffic import Traffic
 
 # What the three nodes together may keep at rest, beyond what they had before the faults.
 ALLOWANCES = {"memory_mib": 150, "disk_mib": 30, "descriptors": 10, "actors": 10}
+REST_SECONDS = 60
 
 
 def metric(node: Node, name: str) -> int:
@@ -41,6 +42,15 @@ def report(when: str, nodes: list[Node]) -> Counter[str]:
     each = eventually("the nodes' usage", lambda: [usage(node) for node in nodes])
     print(when, *(f"{name} {[it[name] for it in each]}" for name in ALLOWANCES), sep="  ", flush=True)
     return sum(each, Counter())
+
+
+def wait_for_rest(nodes: list[Node]) -> None:
+    """Returns once nothing has fallen for longer than a node takes to give back memory and disk."""
+    least, since = sum(map(usage, nodes), Counter()), time.monotonic()
+    while time.monotonic() < since + REST_SECONDS:
+        time.sleep(1)
+        if least - (now := sum(map(usage, nodes), Counter())):
+            least, since = least & now, time.monotonic()
 
 
 def make_certificate(directory: Path) -> list[str]:
@@ -96,6 +106,8 @@ def soak(nodes: list[Node], minutes: float, seed: int) -> None:
 
     try:
         eventually("the usage to come down", lambda: not excess())
+        wait_for_rest(nodes)
+        assert not excess(), "the usage has risen again"
     finally:
         report("after", nodes)
 
