@@ -1,4 +1,4 @@
-# For a tag such as v0.2.0: a release with static binaries, and an image in the repository's registry.
+# For a tag such as v0.2.0: a release with static binaries and crates, and an image in the repository's registry.
 name: release
 
 on:
@@ -29,6 +29,23 @@ jobs:
       - uses: actions/upload-artifact@v4
         with: { name: "${{ matrix.target }}", path: "*.tar.gz" }
 
+  crates:
+    runs-on: ubuntu-24.04
+    env:
+      # A build that reaches for protoc has to fail.
+      PROTOC: /nonexistent
+    steps:
+      - uses: actions/checkout@v4
+      - run: rustup toolchain install 1.95 --profile minimal
+      - run: cargo +1.95 package --workspace --no-verify
+      - run: |
+          cd "$RUNNER_TEMP"
+          for crate in "$GITHUB_WORKSPACE"/target/package/*.crate; do tar -xf "$crate"; done
+          package=lockstep-mq-${GITHUB_REF_NAME#v}
+          cargo +1.95 install --locked --path "$package" --config "$package/.ci/crates.toml" --root installed
+      - uses: actions/upload-artifact@v4
+        with: { name: crates, path: target/package/*.crate }
+
   image:
     needs: binary
     runs-on: ubuntu-24.04
@@ -46,7 +63,7 @@ jobs:
           docker push "$image"
 
   release:
-    needs: [binary, image]
+    needs: [binary, crates, image]
     runs-on: ubuntu-24.04
     permissions:
       contents: write
@@ -56,5 +73,5 @@ jobs:
     steps:
       - uses: actions/download-artifact@v4
         with: { merge-multiple: true }
-      - run: sha256sum ./*.tar.gz >SHA256SUMS
-      - run: gh release create "$GITHUB_REF_NAME" --notes "See CHANGELOG.md." ./*.tar.gz SHA256SUMS
+      - run: sha256sum ./*.tar.gz ./*.crate >SHA256SUMS
+      - run: gh release create "$GITHUB_REF_NAME" --notes "See CHANGELOG.md." ./*.tar.gz ./*.crate SHA256SUMS

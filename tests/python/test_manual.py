@@ -18,6 +18,7 @@ from manual import PAGES, ROOT, Block, Reader, blocks, reading
 EXCUSED = {
     "5c9a7051": "README: `cargo test`, which CI runs itself",
     "4096b192": "README: `cargo install` is a release build",
+    "35c78781": "README: a release build, which the workflow for a tag runs",
     "405996ae": "architecture: a map of the source",
     "c03a7e14": "architecture: a diagram",
     "fb0582a5": "formats: a map of a data directory",
