@@ -82,6 +82,11 @@ fn message_count(machine: &Machine) -> u64 {
     machine.host().map_or(0, |host| host.summary(false).messages)
 }
 
+fn timed<T>(work: impl FnOnce() -> T) -> (T, Duration) {
+    let began = Instant::now();
+    (work(), began.elapsed())
+}
+
 impl Behaviour for Applier {
     type Message = ToApplier;
 
@@ -183,12 +188,10 @@ impl Applier {
             }
         } else {
             self.replica.applying.store(entry.index, Ordering::Relaxed);
-            let began = Instant::now();
-            let applied = match self.will_take_long(entry) {
+            let (applied, time) = match self.will_take_long(entry) {
                 true => Box::pin(self.apply_on_other_thread(entry.clone())).await,
-                false => self.machine.apply(entry, &mut self.effects),
+                false => timed(|| self.machine.apply(entry, &mut self.effects)),
             };
-            let time = began.elapsed();
             if entry.is_resumption() {
                 self.are_resumptions_long = time > LONG_ENTRY_TIME;
             }
@@ -214,11 +217,11 @@ impl Applier {
         self.are_resumptions_long && entry.is_resumption()
     }
 
-    /// While a task runs, the runtime may poll no socket. A long entry would hold up every hop of the node's other messages.
-    async fn apply_on_other_thread(&mut self, entry: Entry) -> std::result::Result<(), Unreadable> {
+    /// While a task runs, the runtime may poll no socket. Other clients would then wait for several long entries in a row.
+    async fn apply_on_other_thread(&mut self, entry: Entry) -> (std::result::Result<(), Unreadable>, Duration) {
         let mut machine = std::mem::replace(&mut self.machine, Machine::new(GroupId::METADATA));
         let mut effects = std::mem::replace(&mut self.effects, Effects::new(self.context.id, self.replica.incarnation));
-        let job = move || (machine.apply(&entry, &mut effects), machine, effects);
+        let job = move || (timed(|| machine.apply(&entry, &mut effects)), machine, effects);
         let applied;
         (applied, self.machine, self.effects) = self.context.platform.blocking(job).await;
         applied

@@ -122,10 +122,14 @@ fn consume_from(out: &mut Vec<u8>, queue: &str, number: u64) {
 }
 
 fn with_fan_out(queues: usize) -> Run {
+    with_fan_out_under(queues, Table::default())
+}
+
+fn with_fan_out_under(queues: usize, arguments: Table) -> Run {
     let mut run = Run::new();
     run.ask(|out| {
         for queue in (0..queues).map(|number| format!("q{number}")) {
-            declare(out, &queue, Table::default());
+            declare(out, &queue, arguments.clone());
             bind(out, &queue, "amq.fanout", Table::default());
         }
     });
@@ -144,6 +148,14 @@ fn a_burst_into_many_queues_takes_many_entries_and_a_light_client_is_served_in_t
     assert!(run.ready("q0") <= 60 && run.ready("q") == 1);
     assert!(run.finish(|run| run.ready("q0")) <= 60);
     assert_eq!([run.ready("q0"), run.ready("q999")], [200; 2]);
+}
+
+#[test]
+fn expiry_keeps_up_with_a_steady_fan_out_to_more_queues_than_an_entry_wakes() {
+    // Each entry is a millisecond.
+    let mut run = with_fan_out_under(1000, Table::default().with_integer("x-message-ttl", 5));
+    (0..50).for_each(|_| run.begin(|out| publish(out, 1, "amq.fanout", Properties::default())));
+    assert_eq!([run.ready("q0"), run.ready("q500"), run.ready("q999")], [5; 3]);
 }
 
 #[test]

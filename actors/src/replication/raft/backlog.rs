@@ -42,8 +42,8 @@ struct Backlog {
     last_turn: u64,
     sent_bytes: Option<usize>,
     piece_bytes: usize,
-    /// What has been applied since something last came back.
-    applied_bytes: usize,
+    /// How many of the bytes that were waiting at the last deferral have yet to be applied.
+    older_bytes: usize,
     /// The ticks until its next piece may go.
     pause_ticks: usize,
     /// The charge to the client's budget, if the records are a client's.
@@ -197,12 +197,11 @@ impl Backlog {
         let (returned, sent) = (std::mem::take(&mut self.returned), self.sent_bytes.take());
         if returned.is_empty() {
             self.piece_bytes = (2 * self.piece_bytes).clamp(1, entry_bytes);
-            self.applied_bytes += sent.unwrap_or(0);
-            // All that is held may come back again. Waiting for as much to pass keeps the log in proportion to the job.
-            let keeps_up = sent >= Some(entry_bytes / 4 * 3) && self.applied_bytes >= self.bytes;
-            return self.held.is_empty() || keeps_up;
+            self.older_bytes = self.older_bytes.saturating_sub(sent.unwrap_or(0));
+            // Records that went at full speed once more could be deferred, and so logged, any number of times.
+            return self.held.is_empty() || self.older_bytes == 0 && sent >= Some(entry_bytes / 4 * 3);
         }
-        self.applied_bytes = 0;
+        self.older_bytes = self.bytes;
         if let Some(sent) = sent {
             let applied = sent.saturating_sub(returned.iter().map(Pending::bytes).sum());
             self.piece_bytes = (applied + applied / 4).min(entry_bytes);

@@ -42,8 +42,9 @@ impl Queue {
             ("bytes of dead letters", self.undelivered.bytes, sum(self.undelivered.messages().map(|it| it.len))),
         ];
         // Most arrivals are not followed by a look at the queue, which is right only if they leave nothing due sooner.
-        let [set, needed] = [self.deadline, self.next_deadline(LogTime::NEVER)].map(|it| it.unwrap_or(LogTime::NEVER));
-        checks.push(("as the time of its next deadline", set.0, set.min(needed).0));
+        let needed = self.next_deadline(self.deadline.unwrap_or_default());
+        let [set, needed] = [self.deadline, needed].map(|it| it.unwrap_or(LogTime::NEVER));
+        checks.push(("ms as its deadline", set.0, set.min(needed).0));
         let of_feed = |key| {
             let reads = |feed: &&Feed| feed.reader.is_some_and(|it| (it.channel, it.consumer) == key);
             count(self.feeds.0.values().filter(reads).flat_map(Feed::taken))

@@ -157,8 +157,10 @@ impl Queue {
             self.push(&arrival, step.now);
             // Most of a wide fan-out only lengthens queues, and a second look at each would double its cost.
             let has_readers = self.consumers.is_waiting() || self.watches_messages();
-            let is_due_sooner = self.deadline_for(&arrival, step.now) < self.deadline.unwrap_or(LogTime::NEVER);
-            is_due_sooner || has_readers || self.is_too_long() || !step.is_bounded
+            // A queue that is late does not wait to be woken, or its expiries could fall ever further behind.
+            let deadline = self.deadline.unwrap_or(LogTime::NEVER);
+            let is_due = deadline <= step.now || self.deadline_for(&arrival, step.now) < deadline;
+            is_due || has_readers || self.is_too_long() || !step.is_bounded
         }
     }
 
