@@ -120,7 +120,7 @@ fn a_node_that_is_told_to_stop_first_applies_the_burst_that_it_has_read() {
     }
 }
 
-/// In seed 70128, such a mix of events was logged thirty times over, and left the followers behind again and again.
+/// In seed 70128, such a mix of events was logged many times over, and the followers kept falling behind.
 #[test]
 fn the_log_grows_in_proportion_to_a_burst_that_is_costly_only_here_and_there() {
     let entries_for = |rounds: usize| {
