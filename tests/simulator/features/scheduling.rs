@@ -259,9 +259,10 @@ impl Feature for Run {
         let mut busy_at = world.now;
         world.run_until("every message to come to its end", |world| {
             self.step(world);
-            // A node that is catching up keeps a worker's login waiting.
+            // A node that is catching up keeps a worker's login waiting, and one with many deferred records its commit.
             if !(0..world.hosts.len()).all(|host| world.status(host).is_some_and(|it| it.is_serving))
                 || self.plans.iter().any(|plan| plan.outcome.is_none())
+                || self.workers.iter().any(|worker| worker.committing.is_some())
                 || self.delivered.values().any(|when| *when == world.now)
             {
                 (busy_at, world.step_millis) = (world.now, 1..=STEP_MAX);

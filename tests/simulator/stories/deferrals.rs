@@ -3,6 +3,8 @@
 use super::plain;
 use crate::client::{Client, close, declare, numbered};
 use crate::world::{MEMORY, Shape, World};
+use lockstep_protocol::log::{Account, MetadataCommand};
+use lockstep_protocol::message::EVENT_EXCHANGE;
 use lockstep_protocol::wire::amqp091::Method;
 
 const BURST: usize = 600;
@@ -138,4 +140,29 @@ fn the_log_grows_in_proportion_to_a_burst_that_is_costly_only_here_and_there() {
     };
     let (few, many) = (entries_for(4), entries_for(40));
     assert!(many < 15 * few, "4 rounds took {few} entries, and 40 took {many}");
+}
+
+/// In seed 80094, the judge took such a wait for the end of the work.
+#[test]
+fn a_publisher_waits_while_its_node_has_too_many_deferred_events_and_none_of_them_is_lost() {
+    const EVENTS: usize = 2000;
+    let shape = Shape { allowance: 10, ..Shape::of(1) };
+    let mut world =
+        (0..).map(|seed| World::of(&shape, seed)).find(|it| it.hosts[0].settings.segment_bytes == 128 << 10).unwrap();
+    let mut client = world.client(0);
+    for queue in (0..40).map(|number| format!("q{number}")) {
+        world.ask(&mut client, declare(&queue, false, plain()));
+        let (queue, exchange, routing_key) = (queue.into(), EVENT_EXCHANGE.into(), "user.created".into());
+        world.ask(&mut client, Method::QueueBind { queue, exchange, routing_key, no_wait: false, arguments: plain() });
+    }
+    let mut publisher = world.confirming_client(0);
+    world.operate(0, |operator| async move {
+        let user = |name: String| MetadataCommand::User { name: name.into(), account: Some(Account::default()) };
+        operator.register_as(&"guest".into(), &Vec::from_iter(numbered(0..EVENTS).into_iter().map(user))).await
+    });
+    world.run_until("the first events", |world| arrived(world, 0) > 10);
+    publisher.publish("", "nowhere", "");
+    world.hear_confirm(&mut publisher, 1);
+    assert!((100..EVENTS).contains(&arrived(&world, 0)), "it waited for {}", arrived(&world, 0));
+    world.wait_for_ready(0, "q39", EVENTS as u64);
 }
