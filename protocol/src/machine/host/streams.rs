@@ -236,7 +236,8 @@ impl VirtualHost {
     }
 
     fn adopt(&mut self, chunk: Chunk, step: &Step) {
-        let stream = self.stream_or_new(SALVAGE_STREAM.as_bytes()).and_then(|id| self.stream_mut(id));
+        let id = self.stream_or_new(SALVAGE_STREAM.as_bytes());
+        let stream = id.and_then(|id| self.queues.change(id)?.stream_mut());
         if let Some(stream) = stream {
             stream.put_at_end(Chunk { appended: step.now.0 as i64, ..chunk });
         }
