@@ -422,3 +422,18 @@ fn an_exchange_with_too_many_bindings_is_not_searched_for_partitions() {
         assert_eq!(matches!(run.effects.last(), Some(Effect::Declined { .. })), is_refused);
     }
 }
+
+#[test]
+fn a_chunk_whose_stream_has_gone_comes_under_the_retention_of_the_stream_that_adopts_it() {
+    let (mut run, name) = (Run::new(), Name::from(super::SALVAGE_STREAM));
+    let arguments = Table::default().with_string("x-queue-type", "stream").with_string("x-max-age", "1s");
+    let definition = QueueDefinition { durable: true, arguments, ..QueueDefinition::default() };
+    run.ask(|out| {
+        put_command(out, ChannelCommand::DeclareQueue { name, definition, generated: false, queues_max: None })
+    });
+    let mut draft = RewriteDraft::default();
+    draft.push(Item { offset: 0, time: 0, content: Content::Stored(b"") });
+    run.entry(|out| draft.finish(out));
+    assert_eq!(run.ready(super::SALVAGE_STREAM), 1);
+    assert!(run.host().next_deadline().is_some());
+}
