@@ -36,6 +36,7 @@ impl Mix {
             plugins: plugins.map(|plugin| plugin()).collect(),
             // With the lower ones, ordinary requests are deferred.
             allowance: [ALLOWANCE_DEFAULT, ALLOWANCE_DEFAULT, 150, 10][random.usize(..4)],
+            slow_applier: random.bool().then(|| random.usize(..founders)),
             has_mqtt: true,
         };
         Self { shape, features, has_detour, least_replicas }

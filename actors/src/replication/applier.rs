@@ -25,9 +25,6 @@ use tokio::time::Instant;
 const ROUND_BYTES: usize = 1 << 20;
 const ROUND_TIME: Duration = Duration::from_millis(1);
 
-/// Only an entry that cannot be cut any smaller takes longer than this, such as one message for thousands of queues.
-const LONG_ENTRY_TIME: Duration = Duration::from_millis(2);
-
 struct Applier {
     context: Arc<Context>,
     replica: Arc<Replica>,
@@ -193,7 +190,7 @@ impl Applier {
                 false => timed(|| self.machine.apply(entry, &mut self.effects)),
             };
             if entry.is_resumption() {
-                self.are_resumptions_long = time > LONG_ENTRY_TIME;
+                self.are_resumptions_long = time >= self.context.settings.long_entry_time;
             }
             self.context.meters.applier_nanos.add(time.as_nanos() as u64);
             self.replica.applying.store(0, Ordering::Relaxed);

@@ -16,6 +16,9 @@ pub const RABBITMQ_VERSION: &str = "4.2.5";
 const NAME_BYTES_MAX: usize = 128;
 const ADDRESS_BYTES_MAX: usize = 260;
 
+/// Only an entry that cannot be cut any smaller takes longer than this, such as one message for thousands of queues.
+const LONG_ENTRY_TIME: Duration = Duration::from_millis(2);
+
 /// Has this process's nodes run the made-up next version.
 #[cfg(feature = "next-version")]
 pub static RUNS_NEXT_VERSION: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
@@ -65,6 +68,8 @@ pub struct Settings {
     pub machine_version: u32,
     /// The work that each of the node's entries may take before records are deferred. Only the simulator lowers it.
     pub allowance: u32,
+    /// Entries of deferred records that take this long are applied on another thread. Only the simulator lowers it.
+    pub long_entry_time: Duration,
 }
 
 #[derive(Clone, Debug)]
@@ -135,6 +140,7 @@ impl Settings {
             web_origins: Vec::new(),
             machine_version: latest_version(),
             allowance: lockstep_protocol::limits::ALLOWANCE_DEFAULT,
+            long_entry_time: LONG_ENTRY_TIME,
         }
     }
 

@@ -62,13 +62,22 @@ pub struct Shape {
     pub spares: usize,
     pub plugins: Vec<Registered>,
     pub allowance: u32,
+    /// The host that takes every entry of deferred records for a long one, since applying takes no simulated time.
+    pub slow_applier: Option<usize>,
     /// Whether the nodes also listen for MQTT.
     pub has_mqtt: bool,
 }
 
 impl Shape {
     pub fn of(founders: usize) -> Self {
-        Self { founders, spares: 0, plugins: Vec::new(), allowance: ALLOWANCE_DEFAULT, has_mqtt: false }
+        Self {
+            founders,
+            spares: 0,
+            plugins: Vec::new(),
+            allowance: ALLOWANCE_DEFAULT,
+            slow_applier: None,
+            has_mqtt: false,
+        }
     }
 }
 
@@ -102,7 +111,8 @@ impl World {
         Self::founded(&Shape { spares, plugins: plugins.into(), ..Shape::of(founders) }, seed)
     }
 
-    fn founded(&Shape { founders: nodes, spares, ref plugins, allowance, has_mqtt }: &Shape, seed: u64) -> Self {
+    fn founded(shape: &Shape, seed: u64) -> Self {
+        let &Shape { founders: nodes, spares, ref plugins, allowance, slow_applier, has_mqtt } = shape;
         panics::watch();
         log::begin();
         let (mut random, network) = (Rng::with_seed(seed), Arc::<Mutex<Network>>::default());
@@ -114,7 +124,7 @@ impl World {
         };
         let segment_bytes = 16 << random.u32(10..=13);
         let host = |number: usize| {
-            let settings = Settings {
+            let mut settings = Settings {
                 cluster: cluster.clone(),
                 node_timeout: Duration::from_millis(NODE_TIMEOUT_MILLIS),
                 replace_after: Some(Duration::from_millis(REPLACE_AFTER_MILLIS)),
@@ -123,6 +133,9 @@ impl World {
                 allowance,
                 ..Settings::new(format!("n{number}"), DATA_DIR)
             };
+            if slow_applier == Some(number) {
+                settings.long_entry_time = Duration::ZERO;
+            }
             let contacts = (0..nodes + spares).map(|number| number.to_string()).collect();
             let joining = Cluster { address: Some(number.to_string()), contacts, ..Cluster::new(SECRET) };
             Host::new(number, settings, plugins.clone(), joining, network.clone(), random.fork())
