@@ -6,7 +6,7 @@ use super::{Problem, Reply, replicas};
 use axum::http::Method;
 use lockstep_protocol::log::MetadataCommand;
 use lockstep_protocol::peer::Status;
-use lockstep_protocol::{GroupId, NodeId};
+use lockstep_protocol::{GroupId, NodeId, Position};
 use serde_json::json;
 use std::collections::BTreeSet;
 
@@ -19,16 +19,13 @@ pub(super) async fn recover(call: Call, method: Method) -> Reply {
     let (name, placement) = (&host.name, &placements.groups[&host.group]);
     check_is_lost(&call, &host).map_err(|cause| Problem::invalid(format!("vhost '{name}' {cause}")))?;
     let earlier = call.metadata.predecessors.get(&host.group).cloned().unwrap_or_default();
-    let last_index = |node| status_of(&call, node, host.group).map(|it| it.last_index).filter(|index| *index > 0);
+    let log_end = |node| status_of(&call, node, host.group).and_then(Status::log_end);
     let has_data = |node: NodeId| {
-        last_index(node).is_some()
+        log_end(node).is_some()
             || placement.settled.contains(&node) && status_of(&call, node, host.group).is_none()
             || call.report_of(node).is_some_and(|it| it.superseded.iter().any(|group| earlier.contains(group)))
     };
     let running = placements.members.all.keys().copied().filter(|node| call.report_of(*node).is_some());
-    // A leader that was cut off may have the longest log, and yet lack what its successor has confirmed.
-    let log_end =
-        |node| status_of(&call, node, host.group).map(|it| (it.last_term, it.last_index)).filter(|it| it.1 > 0);
     let node = running.max_by_key(|node| (has_data(*node), log_end(*node), placements.is_available(*node)));
     let node = node.filter(|node| !placements.members.all[node].is_absent);
     let node = node.ok_or_else(|| Problem::unavailable("the node that would take it has only just come back"))?;
@@ -40,7 +37,7 @@ pub(super) async fn recover(call: Call, method: Method) -> Reply {
         ),
         true => (
             format!("Node {survivor} copies its replica of vhost '{name}', which needs room for the live messages, and serves the copy. The cluster then adds replicas again."),
-            last_index(node).map_or("Whatever that replica lacks or has damaged is lost.".into(), |index| {
+            log_end(node).map_or("Whatever that replica lacks or has damaged is lost.".into(), |Position { index, .. }| {
                 format!("Whatever was confirmed after log entry {index} is lost, and messages that were acked after it come again.")
             }) + " Mirrors' copies in it are promoted, and shovels from it may send some messages twice.",
         ),

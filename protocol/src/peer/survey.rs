@@ -4,7 +4,7 @@ use super::{Alarms, CheckpointInfo, Traffic};
 use crate::kinds::kinds;
 use crate::log::Configuration;
 use crate::message::Table;
-use crate::{ChannelId, ConsumerId, GroupId, Incarnation, Name, QueueId};
+use crate::{ChannelId, ConsumerId, GroupId, Incarnation, Name, Position, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
 use std::net::SocketAddr;
 
@@ -89,7 +89,7 @@ pub struct Status {
     pub is_serving: bool,
     pub leader: Option<String>,
     pub term: u64,
-    /// The term of its last entry. Of two logs, the one whose last term is later is the more complete.
+    /// The term of its last entry.
     pub last_term: u64,
     /// How far its log reaches, how much of that is synced, how much it knows to be committed, and has applied.
     pub last_index: u64,
@@ -112,6 +112,13 @@ pub struct Status {
     pub configuration: Configuration,
     /// The bytes fetched so far of a snapshot, and its size.
     pub fetched: Option<(u64, u64)>,
+}
+
+impl Status {
+    /// Ranks logs. A leader that was cut off may have the longest, and yet lack what its successor has confirmed.
+    pub fn log_end(&self) -> Option<Position> {
+        (self.last_index > 0).then_some(Position { term: self.last_term, index: self.last_index })
+    }
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq)]

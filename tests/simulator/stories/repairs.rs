@@ -112,6 +112,24 @@ fn a_virtual_host_that_is_recovered_from_a_replica_with_a_lost_log_serves() {
 }
 
 #[test]
+fn a_successors_log_ranks_above_the_longer_one_of_a_leader_that_was_cut_off() {
+    let mut world = World::new(3, 72);
+    let [cut_off, other] = world.roles();
+    world.fill(other, "q", plain(), ["before"]);
+    let mut publishers = [(); 40].map(|()| world.confirming_client(cut_off));
+    world.isolate(cut_off);
+    for publisher in &mut publishers {
+        publisher.publish("", "q", "never confirmed");
+        publisher.flush();
+        world.step();
+    }
+    world.run_until("a successor", |world| world.leader().is_some_and(|leader| leader != cut_off));
+    let [old, new] = [cut_off, world.leader().unwrap()].map(|host| world.status(host).unwrap());
+    assert!(old.last_index > new.last_index, "{} and {}", old.last_index, new.last_index);
+    assert!(old.log_end() < new.log_end());
+}
+
+#[test]
 fn a_virtual_host_is_recovered_from_the_files_that_a_damaged_replica_has_set_aside() {
     let mut world = World::new(3, 70);
     let [asked, damaged] = world.roles();

@@ -78,6 +78,21 @@ fn a_leader_whose_disk_hangs_hands_over_and_gives_up_what_it_holds() {
 }
 
 #[test]
+fn a_follower_whose_sync_hangs_does_not_pile_up_an_answer_for_each_heartbeat() {
+    let mut world = World::new(3, 3);
+    let [leader, hung] = world.roles();
+    world.hosts[hung].conditions().disk_millis = 20_000..=20_000;
+    world.fill(leader, "q", plain(), ["unsynced"]);
+    world.run_for(30_000);
+    let (written, mut burst) = (world.status(hung).unwrap().last_written, 0);
+    world.run_until("the sync", |world| {
+        burst = burst.max(world.network().bytes_on((hung, leader)));
+        world.status(hung).unwrap().last_written > written
+    });
+    assert!(burst < 4000, "{burst} bytes at once");
+}
+
+#[test]
 fn a_leader_is_elected_on_disks_that_are_slower_than_the_election_timeout() {
     let mut world = World::new(3, 4);
     let [leader, other] = world.roles();

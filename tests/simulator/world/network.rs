@@ -102,6 +102,11 @@ impl Network {
         }
     }
 
+    /// The bytes that have been written and not yet read.
+    pub fn bytes_on(&self, link: Link) -> usize {
+        self.pipes.iter().filter(|(it, _)| *it == link).map(|(_, pipe)| pipe.lock().held_bytes).sum()
+    }
+
     fn is_open(&self, (from, to): Link) -> bool {
         !self.blocked.contains(&(from, to)) && !self.dark.contains(&from) && !self.dark.contains(&to)
     }

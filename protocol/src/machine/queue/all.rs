@@ -23,7 +23,7 @@ pub struct Queues {
     exclusive: SharedSet<(Owner, QueueId)>,
     streams: SharedSet<QueueId>,
     deadlines: SharedSet<(LogTime, QueueId)>,
-    /// The queues that have yet to be processed. It is empty between entries.
+    /// The queues that have yet to be processed. Between entries, only a repair leaves any.
     changed: Vec<QueueId>,
     /// The summed counters of the deleted queues.
     of_deleted: Counters,
