@@ -1,6 +1,6 @@
-//! `examples/custom.rs`, and its configuration file.
+//! Binaries with plugins of their own: `examples/custom.rs` with its configuration file, and a plugin's policy keys.
 
-use crate::process::{Node, example};
+use crate::process::{GUEST, Node, example};
 use crate::start_up::complaint;
 use std::fs;
 
@@ -52,5 +52,19 @@ fn a_wrong_file_is_refused_with_the_place_and_without_the_value() {
         let text = complaint(&mut node.command());
         assert!(text.contains("lockstep.toml") && text.contains(expected) && !text.contains("31337"), "{text}");
         assert!(!node.data_dir().exists());
+    }
+}
+
+#[tokio::test]
+async fn a_policy_may_have_the_keys_that_a_plugin_declares() {
+    let mut node = Node::new("solo");
+    node.program = example("next-version");
+    node.start();
+    node.logs("serving clients").await;
+    let login = format!("Authorization: Basic {GUEST}\r\n");
+    for (key, status) in [("audit-level", 201), ("audti-level", 400)] {
+        let policy = serde_json::json!({ "pattern": "", "definition": { key: 1 } }).to_string();
+        let answer = node.request("PUT", "/api/policies/%2F/p", &login, policy.as_bytes()).await.unwrap();
+        assert_eq!(answer.0, status, "{}", answer.1);
     }
 }

@@ -8,7 +8,7 @@ use crate::soon;
 use futures_lite::StreamExt;
 use lapin::options::{BasicConsumeOptions, BasicRejectOptions};
 use lapin::types::AMQPValue::{self, Boolean, FieldArray, LongInt, LongLongInt, Timestamp};
-use lockstep::{Broker, Offset, Queue, Subscribe};
+use lockstep::{Broker, Message, Offset, Queue, Subscribe};
 
 #[tokio::test]
 async fn a_reader_starts_where_it_asks_to_and_takes_nothing_away() {
@@ -162,6 +162,22 @@ async fn the_handles_replay_a_stream_and_go_on_from_a_stored_offset() {
         let delivery = soon(channel.consume(subscribe).await.unwrap().next()).await.unwrap().unwrap();
         assert_eq!((delivery.offset(), &delivery.body()[..]), (Some(offset), offset.to_string().as_bytes()));
         delivery.ack();
+    }
+}
+
+#[tokio::test]
+async fn a_handles_reader_gets_only_the_filter_values_that_it_names() {
+    let broker = Broker::throwaway().await.unwrap();
+    let channel = broker.channel().await.unwrap();
+    channel.declare_queue(Queue::stream("s")).await.unwrap();
+    for region in ["east", "west", "north", "west", "east"] {
+        let message = Message::new(region).with_header("x-stream-filter-value", region);
+        channel.publish("", "s", message).await.unwrap().await.unwrap();
+    }
+    let subscribe = Subscribe::to("s").starting_at(Offset::First).with_filter(["north", "east"]);
+    let mut reader = channel.consume(subscribe).await.unwrap();
+    for offset in [0, 2, 4] {
+        assert_eq!(soon(reader.next()).await.unwrap().unwrap().offset(), Some(offset));
     }
 }
 
