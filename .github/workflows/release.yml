@@ -47,7 +47,7 @@ jobs:
         with: { name: crates, path: target/package/*.crate }
 
   image:
-    needs: binary
+    needs: [binary, crates]
     runs-on: ubuntu-24.04
     permissions:
       contents: read

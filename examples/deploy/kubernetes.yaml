@@ -83,6 +83,11 @@ spec:
           resources:
             # A node blocks its publishers at 60% of this.
             limits: { memory: 2Gi }
+          # A node answers only once it has checked its directory, which takes longest after an upgrade.
+          startupProbe:
+            httpGet: { path: /health/live, port: 15672 }
+            periodSeconds: 2
+            failureThreshold: 900
           livenessProbe:
             httpGet: { path: /health/live, port: 15672 }
           readinessProbe:

@@ -132,7 +132,8 @@ def test_the_stateful_set_starts_grows_and_restarts_a_pod(network: Network) -> N
         return network.probe(hosts[0], "http://{}:{port}{path}".format(host, **container[probe]["httpGet"]))
 
     first = start(hosts[0])
-    eventually("life without a majority", lambda: passes(hosts[0], "livenessProbe"))
+    eventually("a start without a majority", lambda: passes(hosts[0], "startupProbe"))
+    assert passes(hosts[0], "livenessProbe")
     assert not passes(hosts[0], "readinessProbe")
     for host in hosts[1:]:
         start(host)
