@@ -64,7 +64,7 @@ def test_each_excuse_and_story_is_for_something_in_the_manual() -> None:
 def test_excerpts_are_verbatim() -> None:
     for block in (block for page in PAGES for block in blocks(page)):
         if path := source(block):
-            text = block.text.replace('"../lockstep"', '"../.."')  # where the crate that CI builds finds this one
+            text = block.text.replace('"../lockstep', '"../..')  # where the crate that CI builds finds this one
             assert unindented(text) in unindented((ROOT / path).read_text()), f"{path} does not have:\n{text}"
 
 
