@@ -41,7 +41,7 @@ impl<'a> Pruning<'a> {
 
     /// Describes each surplus item as deleted or kept. Unless `is_real`, nothing is changed.
     pub async fn run(mut self, existing: &Items, file: &Mentions, is_real: bool) -> Reply<Vec<Value>> {
-        let mut changes = Vec::new();
+        let (mut fates, mut deleted_hosts) = (Vec::new(), BTreeSet::new());
         self.ahead = self.states.iter().map(|(host, state)| (host.clone(), ahead_in(host, state, file))).collect();
         for (host, state) in self.states {
             self.governing.extend(governing_in(host, state, file, &self.ahead[host]));
@@ -65,15 +65,20 @@ impl<'a> Pruning<'a> {
                     result => result.err().map(|problem| problem.to_string()),
                 };
             }
-            changes.push(match objection {
-                None => describe("delete", identity, value),
-                Some(detail) => {
-                    self.kept.insert((host, section_of(identity), name));
-                    joined(describe("keep", identity, value), json!({ "detail": detail }))
-                }
-            });
+            match objection {
+                Some(_) => self.kept.extend([(host.clone(), section_of(identity), name)]),
+                None => deleted_hosts.extend((section_of(identity) == "vhosts").then_some(name)),
+            }
+            fates.push((identity, value, host, objection));
         }
-        Ok(changes)
+        // The caller's own permissions go with their virtual host.
+        let changes = fates.into_iter().map(|(identity, value, host, objection)| {
+            match objection.filter(|_| !deleted_hosts.contains(&host)) {
+                None => describe("delete", identity, value),
+                Some(detail) => joined(describe("keep", identity, value), json!({ "detail": detail })),
+            }
+        });
+        Ok(changes.collect())
     }
 
     fn objection(&self, identity: &Identity, item: &Object, (host, name): (&Name, &Name)) -> Option<&'static str> {

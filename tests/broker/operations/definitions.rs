@@ -219,6 +219,17 @@ async fn pruning_spares_a_kept_queues_policies_a_stream_that_is_read_and_a_prote
 }
 
 #[tokio::test]
+async fn pruning_says_that_ones_own_permissions_go_with_their_virtual_host() {
+    let node = ready_node().await;
+    node.run(&["vhosts", "add", "surplus"]).await;
+    let file = json!({ "vhosts": [{ "name": "/" }], "permissions": [] });
+    let changes = &node.call("POST", "definitions?prune=true", file).await["changes"];
+    assert_eq!(column(changes, "vhost"), json!(["/", "surplus", null]));
+    assert_eq!(column(changes, "action"), json!(["keep", "delete", "delete"]));
+    assert_eq!(column(&node.fetch("permissions").await, "vhost"), json!(["/"]));
+}
+
+#[tokio::test]
 async fn a_binding_with_a_number_of_any_width_is_imported_once_and_is_pruned() {
     let node = ready_node().await;
     let (_connection, channel) = node.channel().await;
