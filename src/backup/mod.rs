@@ -7,7 +7,7 @@ pub(crate) use selection::Selection;
 use lockstep_protocol::Name;
 use lockstep_protocol::archive::{Cursor, put_long};
 use lockstep_protocol::limits::ENTRY_BYTES_MAX;
-use lockstep_protocol::log::{Record, Records};
+use lockstep_protocol::log::{Destination, Record, Records};
 
 /// The last byte is the format's version. Version 1 is the same, but has fewer kinds of record.
 pub(crate) const PREAMBLE: &[u8; 8] = b"LOCKBAK\x02";
@@ -33,14 +33,17 @@ pub(crate) struct Reader {
     has_ended: bool,
 }
 
-/// Each queue or delaying exchange that the records put messages into, with their number and their size.
-pub(crate) fn contents_of(records: &[u8]) -> impl Iterator<Item = (Name, u64, u64)> {
+/// Each queue or exchange that the records put messages into, with their number and their size.
+pub(crate) fn contents_of(records: &[u8]) -> impl Iterator<Item = (Destination, u64, u64)> {
     let mut records = Records::new(records);
     std::iter::from_fn(move || records.next_with_bytes()).flat_map(|(record, bytes)| match record {
-        Ok(Record::Enqueue(it)) => {
-            it.placements.map(|status| (status.queue.into(), 1, it.publish.message.body.len() as u64)).collect()
+        Ok(Record::Enqueue(it)) => Vec::from_iter(it.placements.map(|status| {
+            let kind = if status.is_exchange { Destination::Exchange } else { Destination::Queue };
+            (kind(status.queue.into()), 1, it.publish.message.body.len() as u64)
+        })),
+        Ok(Record::Rewrite(it)) => {
+            vec![(Destination::Queue(it.head.stream.clone()), it.head.messages.into(), bytes.len() as u64)]
         }
-        Ok(Record::Rewrite(it)) => vec![(it.head.stream.clone(), it.head.messages.into(), bytes.len() as u64)],
         _ => Vec::new(),
     })
 }

@@ -1,5 +1,6 @@
 //! Narrowing a backup to one virtual host or one queue, perhaps under another name.
 
+use crate::links::{COMPONENTS, rename_own_ends};
 use lockstep_protocol::log::{
     Command, HostCommand, MessageStatus, Record, Records, RewriteDraft, StreamUpkeep, put_command, put_enqueue,
 };
@@ -46,10 +47,13 @@ impl Selection {
                         _ => queue.is_none(),
                     }
             });
-            if let Some(name) = &self.new_name {
-                items
-                    .iter_mut()
-                    .for_each(|item| item[if queue.is_some() { "name" } else { key }] = name.to_text().into());
+            let Some(name) = &self.new_name else { continue };
+            for item in items {
+                item[if queue.is_some() { "name" } else { key }] = name.to_text().into();
+                // A link in the copy must not take the messages of the original.
+                if let Some(component) = COMPONENTS.into_iter().find(|it| item["component"] == *it) {
+                    rename_own_ends(&mut item["value"], component, &self.virtual_host, name);
+                }
             }
         }
         let has_any = |section| file.get(section).and_then(Value::as_array).is_some_and(|items| !items.is_empty());

@@ -100,11 +100,11 @@ impl Uri {
         })
     }
 
-    /// Adds a virtual host to `text`, which has to be a URI without one.
+    /// Returns the URI `text` with this virtual host, in place of any that it has.
     pub fn text_with_virtual_host(text: &str, name: &[u8]) -> String {
         let (start, query) = text.trim().split_at(text.trim().find('?').unwrap_or(text.trim().len()));
-        let start = start.strip_suffix('/').filter(|it| it.contains("://")).unwrap_or(start);
-        format!("{start}/{}{query}", percent_encode(name, ESCAPED))
+        let up_to_path = Vec::from_iter(start.split('/').take(3)).join("/");
+        format!("{up_to_path}/{}{query}", percent_encode(name, ESCAPED))
     }
 
     /// Returns the URI of this cluster.

@@ -17,7 +17,8 @@ const PARTS_IN_FLIGHT: usize = 4;
 pub(super) async fn take(mut call: Call) -> Reply {
     // The barriers keep a node that is cut off from exporting an old state.
     let catch_up = async |group| committed(call.api.operator.barrier(group)).await;
-    catch_up(GroupId::METADATA).await?;
+    let no_majority = |_| Problem::unavailable("this node cannot reach a majority of the members");
+    catch_up(GroupId::METADATA).await.map_err(no_majority)?;
     call.metadata = call.api.operator.metadata().await;
     let mut exports = Vec::new();
     for host in call.hosts().await? {

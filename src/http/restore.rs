@@ -107,10 +107,16 @@ impl Restore<'_> {
         let may_append = self.call.flag("append");
         let mut obstacles =
             occupied.iter().filter(|(host, _, is_stream)| !self.resumed.contains(host) && (*is_stream || !may_append));
+        if let Some((host, stream, _)) = obstacles.clone().find(|(.., is_stream)| *is_stream) {
+            return Err(Problem::invalid(format!(
+                "stream '{stream}' in vhost '{host}' has had messages, so it cannot take the backup's offsets; \
+                 delete it first, or restore under another name"
+            )));
+        }
         let Some((host, queue, _)) = obstacles.next() else { return Ok(()) };
         Err(Problem::invalid(format!(
-            "{} of the backup's queues or delaying exchanges hold messages, such as '{queue}' in vhost '{host}'; \
-             purge or delete them first, give --append, or restore under another name; a stream must never have had a message",
+            "there are messages in {} of the backup's queues or delaying exchanges, such as '{queue}' in vhost '{host}'; \
+             purge or delete them first, give --append, or restore under another name",
             obstacles.count() + 1
         )))
     }

@@ -23,7 +23,7 @@ mod task;
 mod task_set;
 mod uris;
 
-pub(crate) use uris::{name_virtual_hosts, uris_in, virtual_host_of, with_ends_of_first_release};
+pub(crate) use uris::{name_virtual_hosts, rename_own_ends, uris_in, virtual_host_of, with_ends_of_first_release};
 
 use lockstep_actors::plugin::{Context, Governed, Hooks, Parameter, Plugin, Result};
 use lockstep_protocol::Name;

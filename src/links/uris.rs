@@ -38,10 +38,19 @@ pub(crate) fn with_ends_of_first_release(json: &str, component: &str, own: &Name
 
 /// Adds the virtual host that `choose` returns, if any, to each URI that names none.
 pub(crate) fn name_virtual_hosts(value: &mut Value, choose: impl Fn(&Uri) -> Option<Name>) {
+    set_virtual_hosts(value, |uri| choose(uri).filter(|_| uri.virtual_host.is_none()));
+}
+
+/// Has the ends of a link that are in its own virtual host follow that virtual host to a new name.
+pub(crate) fn rename_own_ends(value: &mut Value, component: &str, own: &Name, new: &Name) {
+    let is_own = |uri: &Uri| uri.address.is_none() && virtual_host_of(uri, component, own) == *own;
+    set_virtual_hosts(value, |uri| is_own(uri).then(|| new.clone()));
+}
+
+fn set_virtual_hosts(value: &mut Value, choose: impl Fn(&Uri) -> Option<Name>) {
     for given in uris_in(value) {
         if let Some(text) = given.as_str()
-            && let Ok(uri @ Uri { virtual_host: None, .. }) = Uri::parse(text)
-            && let Some(name) = choose(&uri)
+            && let Some(name) = Uri::parse(text).ok().and_then(|uri| choose(&uri))
         {
             *given = Uri::text_with_virtual_host(text, &name).into();
         }
@@ -63,5 +72,20 @@ mod tests {
         assert_eq!(upgraded(SHOVEL, shovel), expected);
         let upstream = json!({ "uri": ["amqp://u:p@far/", "amqp://"] });
         assert_eq!(upgraded(UPSTREAM, upstream), json!({ "uri": ["amqp://u:p@far/%2F", "amqp://"] }));
+    }
+
+    #[test]
+    fn only_the_ends_in_a_links_own_virtual_host_follow_it_to_a_new_name() {
+        for (own, uri, renamed) in [
+            ("shop", "amqp:///shop?heartbeat=3", "amqp:///drill?heartbeat=3"),
+            ("shop", "amqp://", "amqp://"),
+            ("shop", "amqp://far/shop", "amqp://far/shop"),
+            ("/", "amqp://", "amqp:///drill"),
+            ("/", "amqp:///%2f", "amqp:///drill"),
+        ] {
+            let mut shovel = json!({ "src-uri": uri, "dest-uri": [uri] });
+            rename_own_ends(&mut shovel, SHOVEL, &own.into(), &"drill".into());
+            assert_eq!(shovel, json!({ "src-uri": renamed, "dest-uri": [renamed] }));
+        }
     }
 }

@@ -1,5 +1,6 @@
 """MQTT with Eclipse Paho, and by hand where a client library would refuse to misbehave."""
 
+import json
 import queue
 import socket
 import ssl
@@ -8,7 +9,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 from urllib.parse import quote
 
 import pika
@@ -316,7 +317,13 @@ def test_a_backup_holds_retained_messages_and_a_sessions_backlog(
     away.subscribe(f"{root}/work")
     away.leave()
     publisher.publish(f"{root}/work", "waiting")
-    subprocess.run([BINARY, "backup", tmp_path / "all"], env={"LOCKSTEP_URL": f"http://{cluster[0].http}"}, check=True)
+
+    def backup(*flags: str) -> Any:
+        command = [BINARY, "backup", tmp_path / "all", "--json", *flags]
+        return json.loads(subprocess.check_output(command, env={"LOCKSTEP_URL": f"http://{cluster[0].http}"}))
+
+    assert backup()["messages"] == backup("--verify")["messages"], "both count the retained messages"
+    assert {it["kind"] for it in backup("--list") if it["name"] == "amq.topic"} == {"exchange"}
     with running(tmp_path, "") as [node]:
         subprocess.run([BINARY, "restore", tmp_path / "all"], env={"LOCKSTEP_URL": f"http://{node.http}"}, check=True)
         node.kill()

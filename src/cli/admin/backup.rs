@@ -12,6 +12,7 @@ use hyper::Method;
 use indicatif::{HumanBytes, ProgressBar};
 use lockstep_actors::operator::check_exported;
 use lockstep_protocol::Name;
+use lockstep_protocol::log::Destination;
 use ring::digest::{Context, SHA256};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
@@ -23,7 +24,7 @@ const PIECE_BYTES: usize = 256 << 10;
 #[derive(clap::Args)]
 pub(in crate::cli) struct Backup {
     file: PathBuf,
-    /// Take none, but check the file and list its queues. It needs no cluster
+    /// Take none, but check the file and list what it holds. It needs no cluster
     #[arg(long)]
     list: bool,
     /// Take none, but check that the file is whole. It needs no cluster
@@ -52,19 +53,21 @@ pub(super) fn run(client: &Client, Backup { file, list, verify }: Backup) -> Don
     if !list && !verify {
         return take(client, &file);
     }
-    let (queues, _) = check(&file).map_err(|cause| format!("{}: {cause}", file.display()))?;
-    let is_wanted = |queue: &&Value| client.vhost.as_ref().is_none_or(|host| queue["vhost"] == *host);
-    let queues = Value::from_iter(output::rows(&queues).filter(is_wanted).cloned());
-    let (count, total) =
-        (output::rows(&queues).count(), output::rows(&queues).filter_map(|it| it["messages"].as_u64()).sum());
-    match (list, client.wants_json) {
-        (true, _) => client
-            .show(&queues, &[("VHOST", "/vhost"), ("NAME", "/name"), ("MESSAGES", "/messages"), ("BYTES", "/bytes")]),
-        (false, true) => output::json(&json!({ "queues": count, "messages": total })),
-        (false, false) => {
-            client.report(format!("{} is whole: it has {} in {count} queues.", file.display(), text::messages(total)))
-        }
+    let (rows, _) = check(&file).map_err(|cause| format!("{}: {cause}", file.display()))?;
+    let is_wanted = |row: &&Value| client.vhost.as_ref().is_none_or(|host| row["vhost"] == *host);
+    let rows = Value::from_iter(output::rows(&rows).filter(is_wanted).cloned());
+    if list {
+        let columns =
+            [("VHOST", "/vhost"), ("NAME", "/name"), ("KIND", "/kind"), ("MESSAGES", "/messages"), ("BYTES", "/bytes")];
+        return client.show(&rows, &columns);
     }
+    let queues = output::rows(&rows).filter(|it| it["kind"] == "queue").count() as u64;
+    let messages = output::rows(&rows).filter_map(|it| it["messages"].as_u64()).sum();
+    if client.wants_json {
+        return output::json(&json!({ "queues": queues, "messages": messages }));
+    }
+    let (queues, messages) = (text::counted(queues, "queue"), text::messages(messages));
+    client.report(format!("{} is whole: it has {queues} and {messages}.", file.display()))
 }
 
 fn take(client: &Client, path: &Path) -> Done {
@@ -77,8 +80,10 @@ fn take(client: &Client, path: &Path) -> Done {
     }
     let bar = bar("Saving", "{human_pos}/{human_len} messages", 0);
     let bytes = output::save(path, |file| client.runtime.block_on(download(client, file, &bar)));
+    // Finishing moves the bar to its length, which is only an estimate.
+    let messages = bar.position();
     bar.finish_and_clear();
-    let (bytes, messages) = (bytes?, bar.position());
+    let bytes = bytes?;
     if client.wants_json {
         return output::json(&json!({ "messages": messages, "bytes": bytes }));
     }
@@ -156,17 +161,17 @@ pub(super) fn restore(client: &Client, Restore { file, only_vhost, queue, new_na
     }
     match output::rows(&answer["paused"]).next() {
         Some(_) => client.report(
-            "They would take messages from their sources. If this cluster replaces the old one, \
+            "A link that runs takes messages from its source. If this cluster replaces the old one, \
              run `lockstep links resume --all`. A mirror fills its copy afresh once that queue has been purged.",
         ),
         None => Ok(()),
     }
 }
 
-/// Reads the whole file. Returns a row for each queue, and an id that only this backup has.
+/// Reads the whole file. Returns a row for each queue and each exchange with messages, and an id that only this backup has.
 fn check(path: &Path) -> Result<(Value, String), CliError> {
     let (mut reader, mut hash, mut host) = (Reader::default(), Context::new(&SHA256), None);
-    let mut queues = BTreeMap::<_, (u64, u64)>::new();
+    let mut contents = BTreeMap::<_, (u64, u64)>::new();
     for piece in pieces(path, "Checking")? {
         let piece = piece?;
         hash.update(&piece);
@@ -176,14 +181,15 @@ fn check(path: &Path) -> Result<(Value, String), CliError> {
                 Part::Definitions { json, .. } => {
                     let listed = Object::parse(&json)?.0.remove("queues").unwrap_or_default();
                     let name = |value: &Value| Name::from_text(value.as_str().unwrap_or_default());
-                    queues.extend(output::rows(&listed).map(|it| ((name(&it["vhost"]), name(&it["name"])), (0, 0))));
+                    let key = |it: &Value| (name(&it["vhost"]), Destination::Queue(name(&it["name"])));
+                    contents.extend(output::rows(&listed).map(|it| (key(it), (0, 0))));
                 }
                 Part::Host(name) => host = Some(name),
                 Part::Messages { records, .. } => {
                     check_exported(&records).map_err(|fault| fault.text)?;
                     let host = host.as_ref().ok_or("the backup's parts are out of order")?;
-                    for (queue, count, bytes) in contents_of(&records) {
-                        let sums = queues.entry((host.clone(), queue)).or_default();
+                    for (holder, count, bytes) in contents_of(&records) {
+                        let sums = contents.entry((host.clone(), holder)).or_default();
                         *sums = (sums.0 + count, sums.1 + bytes);
                     }
                 }
@@ -192,9 +198,15 @@ fn check(path: &Path) -> Result<(Value, String), CliError> {
         }
     }
     reader.finish()?;
-    let row = |((host, queue), (count, bytes)): ((Name, Name), _)| json!({ "vhost": host.to_text(), "name": queue.to_text(), "messages": count, "bytes": bytes });
+    let row = |((host, holder), (count, bytes)): ((Name, Destination), _)| {
+        let (kind, name) = match holder {
+            Destination::Queue(name) => ("queue", name),
+            Destination::Exchange(name) => ("exchange", name),
+        };
+        json!({ "vhost": host.to_text(), "name": name.to_text(), "kind": kind, "messages": count, "bytes": bytes })
+    };
     Ok((
-        queues.into_iter().map(row).collect(),
+        contents.into_iter().map(row).collect(),
         String::from_iter(hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}"))),
     ))
 }

@@ -36,7 +36,7 @@ pub(super) fn cluster(client: &Client) -> Done {
             "name": node["name"], "running": node["running"], "version": node["version"], "connections": node["sockets_used"],
             "memory": size("mem_used"), "disk": size("disk_free"),
             "uptime": node["uptime"].as_u64().map(|millis| HumanDuration(Duration::from_millis(millis)).to_string()),
-            "leads": groups.iter().filter(|group| leads(group, Some(&node["name"]))).count(),
+            "leads": groups.iter().filter(|group| group["vhost"].is_string() && leads(group, Some(&node["name"]))).count(),
         });
     }
     let columns = [
@@ -57,7 +57,7 @@ pub(super) fn cluster(client: &Client) -> Done {
     let dead = dead.map_or(String::new(), |count| format!(", {count} dead letters waiting for their exchange"));
     let [published, delivered] =
         ["/message_stats/publish_details/rate", "/message_stats/deliver_details/rate"].map(shown);
-    writeln!(stdout(), "\nQueues: {queues}, with {consumers} consumers")?;
+    writeln!(stdout(), "\nQueues: {queues}; consumers: {consumers}")?;
     writeln!(
         stdout(),
         "Messages: {ready} ready, {delayed} delayed, {unacked} unacked{dead}; {published} in and {delivered} out a second"

@@ -244,16 +244,24 @@ impl Plan {
     fn set_parameter(&mut self, item: &Object, host: Name, component: Name, name: Name) -> Reply<()> {
         let is_by_absent_administrator =
             self.absent_user(item).is_some_and(|tags| tags.iter().any(|it| it == "administrator"));
-        let author = item.get(parameters::AUTHOR)?.filter(|_| !is_by_absent_administrator);
-        let author = author.map(|Short(name)| name).or(self.importer.clone());
+        let author = item.get(parameters::AUTHOR)?.filter(|_| !is_by_absent_administrator).map(|Short(name)| name);
+        let absent_author = author.clone().filter(|name| !self.metadata.users.contains_key(name));
         let (what, starts_nothing) = (format!("{component} '{name}'"), *component == *UPSTREAM_SET.as_bytes());
         let key = ParameterKey::OfHost { virtual_host: host.clone(), component, name };
-        let mut setting = parameters::parse(item, author)?;
+        let mut setting = parameters::parse(item, author.or(self.importer.clone()))?;
         if self.is_of_first_release {
             setting = parameters::of_first_release(&key, setting);
         }
         let would_start = !starts_nothing && parameters::current(&self.metadata, &key).is_none_or(|it| it != setting);
-        match self.extensions.check_parameter(&self.metadata, &key, &setting) {
+        let verdict = self.extensions.check_parameter(&self.metadata, &key, &setting);
+        if let Some(user) = absent_author.filter(|_| matches!(verdict, Some(Ok(())))) {
+            self.note(
+                &what,
+                &host,
+                &format!("it acts as '{user}', who is no user here; add that user, or set it again"),
+            );
+        }
+        match verdict {
             None => self.note(&what, &host, "it is kept, but nothing here acts on it"),
             Some(Err(Objection::Unsupported(cause))) => {
                 self.note(&what, &host, &format!("it is kept, but it does not run: {cause}"))

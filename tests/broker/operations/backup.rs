@@ -144,6 +144,43 @@ async fn a_restored_link_takes_nothing_until_it_is_resumed() {
 }
 
 #[tokio::test]
+async fn the_shovel_of_a_virtual_host_that_is_restored_under_another_name_works_in_the_copy() {
+    let (node, file) = (ready_node().await, tempfile::NamedTempFile::new().unwrap());
+    let (run, path) = (async |line: &str| node.run(&Vec::from_iter(line.split(' '))).await, file.path().display());
+    run("vhosts add shop").await;
+    run("queues declare in --vhost shop").await;
+    run("links set shovel s src-uri=amqp:// src-queue=in dest-uri=amqp:// dest-queue=out --vhost shop").await;
+    run(&format!("backup {path}")).await;
+    run(&format!("restore {path} --only-vhost shop --as drill")).await;
+    run("links resume --all").await;
+    for host in ["shop", "drill"] {
+        run(&format!("publish in {host} --vhost {host}")).await;
+        let moved = async || node.connect_to(host).await.create_channel().await.unwrap().count("out").await.ok();
+        crate::eventually("the shovel", async || moved().await.filter(|count| *count == 1)).await;
+        assert_eq!(run(&format!("consume out --vhost {host}")).await, format!("{host}\n"));
+    }
+}
+
+#[tokio::test]
+async fn a_restore_names_a_link_whose_user_is_missing_and_a_stream_that_is_in_its_way() {
+    let (node, file) = (ready_node().await, tempfile::NamedTempFile::new().unwrap());
+    let path = file.path().to_str().unwrap();
+    node.add_user("ann", "policymaker").await;
+    node.grant("ann", [".*"; 3]).await;
+    let shovel = json!({ "src-uri": "amqp://", "src-queue": "in", "dest-uri": "amqp://", "dest-queue": "out" });
+    let link = json!({ "vhost": "/", "component": "shovel", "name": "s", "value": shovel, "user": "ann" });
+    node.call("POST", "definitions", json!({ "parameters": [link] })).await;
+    node.run(&["queues", "declare", "log", "--arg", "x-queue-type=stream"]).await;
+    node.run(&["publish", "log", "first"]).await;
+    node.run(&["backup", path]).await;
+    node.call("DELETE", "users/ann", Value::Null).await;
+    let refusal = complaint(&mut node.cli(&["restore", path, "--append"]));
+    assert!(refusal.contains("stream 'log' in vhost '/' has had messages") && !refusal.contains("--append"));
+    let report = node.run(&["restore", path, "--only-vhost", "/", "--as", "drill"]).await;
+    assert!(report.contains("it acts as 'ann', who is no user here"), "{report}");
+}
+
+#[tokio::test]
 async fn a_backup_is_listed_and_one_queue_or_virtual_host_of_it_comes_into_a_cluster_in_use() {
     let (node, file) = (ready_node().await, tempfile::NamedTempFile::new().unwrap());
     let ((_connection, channel), path) = (node.channel().await, file.path().to_str().unwrap());
@@ -155,8 +192,11 @@ async fn a_backup_is_listed_and_one_queue_or_virtual_host_of_it_comes_into_a_clu
     channel.fill("left", ["own"]).await;
     node.run(&["backup", path]).await;
     let offline = |flag| printed(crate::process::lockstep().args(["backup", path, flag]));
-    assert!(offline("--verify").ends_with("is whole: it has 3 messages in 2 queues.\n"));
-    assert_eq!(Vec::from_iter(offline("--list").split_whitespace())[4..].join(" "), "/ left 2 7 / right 1 4");
+    assert!(offline("--verify").ends_with("is whole: it has 2 queues and 3 messages.\n"));
+    assert_eq!(
+        Vec::from_iter(offline("--list").split_whitespace())[5..].join(" "),
+        "/ left queue 2 7 / right queue 1 4"
+    );
 
     node.run(&["queues", "delete", "left"]).await;
     channel.fill("right", ["since"]).await;
