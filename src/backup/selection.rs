@@ -74,9 +74,11 @@ impl Selection {
             match record? {
                 Record::Enqueue(mut enqueue) => {
                     if let Some(status) = enqueue.placements.find(|it| it.queue == &**old && !it.is_exchange) {
+                        // What expired in a copy would be dead-lettered to where the original's messages have gone.
+                        let time_left = if new == old { status.time_left } else { u64::MAX };
                         put_enqueue(
                             &mut out,
-                            std::iter::once(MessageStatus { queue: new, ..status }),
+                            std::iter::once(MessageStatus { queue: new, time_left, ..status }),
                             enqueue.publish.stored,
                         );
                     }

@@ -98,6 +98,8 @@ pub(super) fn uris(object: &Object, key: &str, parameter: &Parameter) -> Checked
         } else if uri.address.is_none() && uri.login.is_some() {
             let cause = "with no host a link acts as the user who set it; leave the login out";
             Err(Objection::Unsupported(format!("'{key}': {cause}")))
+        } else if uri.address.is_none() && uri.hostname.is_some() {
+            invalid(format!("'{key}': with no host, name the virtual host in the path and leave 'hostname' out"))
         } else {
             Ok(uri)
         }

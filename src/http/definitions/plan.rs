@@ -254,19 +254,19 @@ impl Plan {
         }
         let would_start = !starts_nothing && parameters::current(&self.metadata, &key).is_none_or(|it| it != setting);
         let verdict = self.extensions.check_parameter(&self.metadata, &key, &setting);
-        if let Some(user) = absent_author.filter(|_| matches!(verdict, Some(Ok(())))) {
-            self.note(
-                &what,
-                &host,
-                &format!("it acts as '{user}', who is no user here; add that user, or set it again"),
-            );
+        let absence = absent_author.map(|user| format!("it acts as '{user}', who is no user here"));
+        if let (Some(absence), Some(Ok(()))) = (&absence, &verdict) {
+            self.note(&what, &host, &format!("{absence}; add that user with its permissions, or set it again"));
         }
         match verdict {
             None => self.note(&what, &host, "it is kept, but nothing here acts on it"),
             Some(Err(Objection::Unsupported(cause))) => {
                 self.note(&what, &host, &format!("it is kept, but it does not run: {cause}"))
             }
-            Some(Err(objection)) => return Err(Problem::invalid(objection.to_string())),
+            Some(Err(objection)) => {
+                let absence = absence.map_or(String::new(), |absence| format!("; {absence}"));
+                return Err(Problem::invalid(format!("{objection}{absence}")));
+            }
             // The cluster that was backed up may still be running links from the same sources.
             Some(Ok(()))
                 if would_start && (self.scope.is_restore || item.get(parameters::PAUSED)? == Some(Flag(true))) =>

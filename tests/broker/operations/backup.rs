@@ -162,6 +162,27 @@ async fn the_shovel_of_a_virtual_host_that_is_restored_under_another_name_works_
 }
 
 #[tokio::test]
+async fn a_queue_that_is_restored_under_another_name_dead_letters_nothing_by_itself() {
+    let (node, file) = (ready_node().await, tempfile::NamedTempFile::new().unwrap());
+    let ((_connection, channel), path) = (node.channel().await, file.path().to_str().unwrap());
+    let patient = json!({
+        "x-message-ttl": 1, "x-dead-letter-exchange": "", "x-dead-letter-routing-key": "work",
+        "x-dead-letter-strategy": "at-least-once", "x-overflow": "reject-publish",
+    });
+    node.call("PUT", "queues/%2F/retry", json!({ "arguments": patient })).await;
+    channel.fill("retry", ["job"]).await;
+    node.queue_when("retry", |queue| queue["messages_dlx"] == 1).await;
+    node.run(&["backup", path]).await;
+    channel.declare("work").await;
+    node.holds("work", 1).await;
+    node.run(&["restore", path, "--queue", "retry", "--as", "copy"]).await;
+    channel.fill("copy", ["new"]).await;
+    node.holds("work", 2).await;
+    assert_eq!(channel.drain("work").await, ["job", "new"]);
+    assert_eq!(channel.drain("copy").await, ["job"]);
+}
+
+#[tokio::test]
 async fn a_restore_names_a_link_whose_user_is_missing_and_a_stream_that_is_in_its_way() {
     let (node, file) = (ready_node().await, tempfile::NamedTempFile::new().unwrap());
     let path = file.path().to_str().unwrap();

@@ -23,6 +23,7 @@ async fn a_bad_uri_or_key_is_refused_with_its_cause_and_without_its_password() {
         (shovel("dest-uri", Value::Null), "'dest-uri' is missing"),
         (shovel("dest-uri", json!("amqp:///nowhere")), "vhost 'nowhere'"),
         (shovel("dest-uri", json!("amqps://u:hunter2@host?verify=verify_none")), "always verified"),
+        (shovel("src-uri", json!("amqp://?hostname=vhost:other")), "leave 'hostname' out"),
         (shovel("src-queu", json!("a")), "did you mean 'src-queue'?"),
         (shovel("dest-queue", json!("a")), "into the same queue"),
         (shovel("src-exchange", json!("x")), "either 'src-queue' or 'src-exchange'"),
