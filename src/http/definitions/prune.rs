@@ -24,7 +24,7 @@ pub(super) struct Pruning<'a> {
     kept: BTreeSet<(Name, &'static str, Name)>,
     /// By virtual host, the queues and exchanges that messages which stay may yet go through.
     ahead: BTreeMap<Name, BTreeSet<Destination>>,
-    /// The policies that decide what becomes of those messages, by virtual host, section and name.
+    /// The policies that decide what becomes of the messages in what stays, by virtual host, section and name.
     governing: BTreeSet<(Name, &'static str, Name)>,
     /// By virtual host, the streams' readers and the bindings that have arguments.
     readers: BTreeMap<Name, Readers>,
@@ -44,7 +44,7 @@ impl<'a> Pruning<'a> {
         let (mut fates, mut deleted_hosts) = (Vec::new(), BTreeSet::new());
         self.ahead = self.states.iter().map(|(host, state)| (host.clone(), ahead_in(host, state, file))).collect();
         for (host, state) in self.states {
-            self.governing.extend(governing_in(host, state, file, &self.ahead[host]));
+            self.governing.extend(governing_in(host, state, file, &self.ahead[host], self.readers.get(host)));
         }
         for (identity, value) in existing.0.iter().filter(|(identity, _)| file.lacks(identity)) {
             let item = Object::of(value.clone())?;
@@ -91,7 +91,7 @@ impl<'a> Pruning<'a> {
             section @ ("parameters" | "policies") => self
                 .governing
                 .contains(&(host.clone(), section, name.clone()))
-                .then_some("it governs messages that are kept"),
+                .then_some("it applies to a queue or an exchange that is kept"),
             "exchanges" if state?.topology().delayed_in(name) > 0 => Some("it holds delayed messages"),
             "exchanges" if is_ahead(Destination::Exchange(name.clone())) => Some(AHEAD),
             "bindings" if is_ahead(Destination::Exchange(named("source"))) => Some(AHEAD),
@@ -234,17 +234,19 @@ fn ahead_in(host: &Name, state: &VirtualHost, file: &Mentions) -> BTreeSet<Desti
     ahead
 }
 
-/// The policies of the surplus queues that hold messages, and of the surplus queues and the exchanges that lie ahead.
+/// The policies of the surplus queues that are in use or lie ahead, and of the exchanges that lie ahead.
 fn governing_in(
     host: &Name,
     state: &VirtualHost,
     file: &Mentions,
     ahead: &BTreeSet<Destination>,
+    readers: Option<&Readers>,
 ) -> Vec<(Name, &'static str, Name)> {
     let (topology, mut policies) = (state.topology(), Vec::new());
     for name in state.queue_names().filter(|name| file.lacks_queue(host, name)) {
         let is_ahead = ahead.contains(&Destination::Queue(name.clone()));
-        if let Some(queue) = state.queue_info(name).filter(|it| is_ahead || it.messages() > 0) {
+        let queue = readers.zip(state.queue_info(name)).map(|(readers, queue)| readers.added_to(queue));
+        if let Some(queue) = queue.filter(|it| is_ahead || it.messages() > 0 || it.consumers > 0) {
             policies.extend(
                 ["parameters", "policies"].into_iter().zip(topology.policies_of_queue(name, &queue.definition)),
             );

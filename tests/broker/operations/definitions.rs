@@ -219,6 +219,17 @@ async fn pruning_spares_a_kept_queues_policies_a_stream_that_is_read_and_a_prote
 }
 
 #[tokio::test]
+async fn pruning_spares_the_policy_of_an_empty_queue_that_has_a_consumer() {
+    let node = ready_node().await;
+    node.call("PUT", "policies/%2F/p", json!({ "pattern": "^q$", "definition": { "max-length": 5 } })).await;
+    let (_connection, channel) = node.channel().await;
+    channel.declare("q").await;
+    let _consumer = channel.subscribe("q").await;
+    let answer = node.call("POST", "definitions?prune=true", json!({ "queues": [], "policies": [] })).await;
+    assert_eq!(column(&answer["changes"], "action"), json!(["keep", "keep"]), "{answer}");
+}
+
+#[tokio::test]
 async fn pruning_says_that_ones_own_permissions_go_with_their_virtual_host() {
     let node = ready_node().await;
     node.run(&["vhosts", "add", "surplus"]).await;
