@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 from urllib.parse import quote
 
 import pika
@@ -318,7 +318,7 @@ def test_a_backup_holds_retained_messages_and_a_sessions_backlog(
     away.leave()
     publisher.publish(f"{root}/work", "waiting")
 
-    def backup(*flags: str) -> Any:
+    def backup(*flags: str) -> dict | list:
         command = [BINARY, "backup", tmp_path / "all", "--json", *flags]
         return json.loads(subprocess.check_output(command, env={"LOCKSTEP_URL": f"http://{cluster[0].http}"}))
 
