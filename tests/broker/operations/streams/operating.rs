@@ -73,7 +73,7 @@ async fn a_backup_keeps_offsets_times_and_stored_offsets() {
 
     let nodes = ready_cluster().await;
     printed(nodes[0].cli(&["restore"]).arg(&file));
-    assert!(complaint(nodes[1].cli(&["restore"]).arg(&file)).contains("delete them first"));
+    assert!(complaint(nodes[1].cli(&["restore"]).arg(&file)).contains("has had messages"));
     assert_eq!(nodes[1].fetch("queues/%2F/s/messages").await, messages);
     assert_eq!(nodes[1].fetch("queues/%2F/s").await["stored_offsets"][0]["offset"], 47);
     let (_connection, channel) = nodes[2].channel().await;
