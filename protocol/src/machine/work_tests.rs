@@ -310,6 +310,8 @@ fn a_dead_letter_that_is_being_tried_again_does_not_outlive_a_purge() {
     await_parked(&mut run);
     assert_eq!(try_letter(&mut run, 1), 1);
     await_parked(&mut run);
+    let listed = run.host().browse(b"q", super::MessageState::Undelivered).unwrap();
+    assert_eq!(Vec::from_iter(listed.map(|it| it.reason)), [Some(crate::message::Reason::Expired)]);
     run.ask(|out| put_command(out, ChannelCommand::Purge("q".into())));
     assert_eq!((try_letter(&mut run, 2), run.host().summary(false).parked), (0, 0));
 }

@@ -1,10 +1,9 @@
 //! Moves or deletes what a search finds. Each batch is one transaction, so a message goes once or not at all.
 
-use super::{MESSAGES_MAX, read, redriven};
+use super::{MESSAGES_MAX, is_about, read, redriven, withdraw};
 use crate::http::Reply;
 use crate::http::call::Call;
 use crate::http::json::joined;
-use crate::http::problem::committed;
 use lockstep_protocol::log::Serial;
 use lockstep_protocol::machine::MessageState;
 use lockstep_protocol::message::Message;
@@ -52,14 +51,14 @@ impl Bulk {
         }
         for (destination, messages) in by_destination {
             for batch in messages.chunks(MESSAGES_MAX as usize) {
-                self.withdraw(call, &destination, batch.into()).await?;
+                self.take_batch(call, &destination, batch.into()).await?;
             }
         }
         Ok(())
     }
 
     /// A refusal may be due to one message that has left, so the batch is tried again with those that are still there.
-    async fn withdraw(
+    async fn take_batch(
         &mut self,
         call: &Call,
         destination: &Option<Name>,
@@ -72,8 +71,7 @@ impl Bulk {
             }
             let ids = Vec::from_iter(batch.iter().map(|(id, _)| *id));
             let moved = Vec::from_iter(batch.iter().filter_map(|(_, moved)| moved.clone()));
-            let mut channel = call.channel(call.host().await?).await?;
-            let Err(fault) = committed(channel.withdraw(call.name("name"), ids.clone(), &moved)).await? else {
+            let Err(fault) = withdraw(call, &ids, &moved).await? else {
                 self.done += batch.len() as u64;
                 break;
             };
@@ -85,7 +83,7 @@ impl Bulk {
             batch.retain(|(id, _)| waiting.contains(id));
             self.gone += (ids.len() - batch.len()) as u64;
             // A message that was unacked at the withdrawal may be back by now, which is no fault of the destination's.
-            if let Some(place) = batch.iter().position(|(id, _)| fault.text.starts_with(&format!("message {id} "))) {
+            if let Some(place) = batch.iter().position(|(id, _)| is_about(&fault, id)) {
                 batch.remove(place);
                 self.gone += 1;
             } else if batch.len() == ids.len() {

@@ -14,18 +14,24 @@ use axum::Json;
 use axum::response::IntoResponse;
 use description::{Describer, parse, states_named};
 use lockstep_actors::operator::BROWSED_BYTES_MAX;
-use lockstep_protocol::Name;
 use lockstep_protocol::log::Serial;
 use lockstep_protocol::machine::MessageState;
 use lockstep_protocol::message::Message;
 use lockstep_protocol::peer::{Selection, Shown};
 use lockstep_protocol::reading::Start;
+use lockstep_protocol::{Fault, Name};
 use serde_json::json;
+use std::time::Duration;
+use tokio::time::{Instant, sleep};
 
 const PAGE_DEFAULT: u64 = 100;
 
 /// The most messages in one page, or in one delete or redrive.
 const MESSAGES_MAX: u64 = 1000;
+
+/// A queue's try of its dead letters takes one round of the log, unless a flood of others is ahead.
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
+const RETRY_WAIT_MAX: Duration = Duration::from_secs(5);
 
 pub(super) async fn list(call: Call) -> Reply {
     let number = |key: &str, default: u64, max: u64| match call.query.get(key).map(|text| text.parse::<u64>()) {
@@ -46,10 +52,9 @@ pub(super) async fn list(call: Call) -> Reply {
 }
 
 pub(super) async fn discard(call: Call, body: Object) -> Reply {
-    let (Ids(ids), mut channel) = (body.require("ids")?, call.channel(call.host().await?).await?);
-    let count = ids.len();
-    committed(channel.withdraw(call.name("name"), ids, &[])).await??;
-    call.one(json!({ "deleted": count }))
+    let Ids(ids) = body.require("ids")?;
+    withdraw(&call, &ids, &[]).await??;
+    call.one(json!({ "deleted": ids.len() }))
 }
 
 pub(super) async fn redrive(call: Call, body: Object) -> Reply {
@@ -71,7 +76,7 @@ pub(super) async fn redrive(call: Call, body: Object) -> Reply {
             Problem::invalid(format!("message {id} was never dead-lettered, so it needs a queue to go 'to'"))
         })?);
     }
-    committed(call.channel(call.host().await?).await?.withdraw(queue, ids, &moved)).await??;
+    withdraw(&call, &ids, &moved).await??;
     call.one(json!({ "moved": moved.len() }))
 }
 
@@ -83,9 +88,31 @@ fn redriven<'a>(shown: &'a Shown, queue: &Name, to: Option<&Name>) -> Reply<Opti
     Ok(to.or(own).map(|queue| (queue.clone(), message)).or_else(revived))
 }
 
+/// Takes messages out of the queue. A dead letter cannot be taken while its queue tries it again, so that is waited for.
+async fn withdraw(call: &Call, ids: &[Serial], moved: &[(Name, Message<'_>)]) -> Reply<Result<(), Fault>> {
+    let deadline = Instant::now() + RETRY_WAIT_MAX;
+    while Instant::now() < deadline {
+        let mut channel = call.channel(call.host().await?).await?;
+        let outcome = committed(channel.withdraw(call.name("name"), ids.into(), moved)).await?;
+        let missing = outcome.as_ref().err().and_then(|fault| ids.iter().find(|id| is_about(fault, id)));
+        let Some(id) = missing else { return Ok(outcome) };
+        let listed = read(call, Selection::These(vec![*id])).await?;
+        if !listed.iter().any(|it| it.facts.state == MessageState::Undelivered) {
+            return Ok(outcome);
+        }
+        sleep(RETRY_PAUSE).await;
+    }
+    Err(Problem::unavailable("the queue is still trying these dead letters again; repeat the request"))
+}
+
+/// Whether a withdrawal was refused because this message was not waiting.
+fn is_about(fault: &Fault, id: &Serial) -> bool {
+    fault.text.starts_with(&format!("message {id} "))
+}
+
 /// The empty withdrawal checks that the caller may read the queue.
 async fn check_read(call: &Call) -> Reply<()> {
-    Ok(committed(call.channel(call.host().await?).await?.withdraw(call.name("name"), Vec::new(), &[])).await??)
+    Ok(withdraw(call, &[], &[]).await??)
 }
 
 async fn read(call: &Call, selection: Selection) -> Reply<Vec<Shown>> {

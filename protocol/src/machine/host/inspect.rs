@@ -11,6 +11,7 @@ use crate::machine::{Browsed, Holding, MessageState, QueueInfo, Totals};
 use crate::message::MessageRef;
 use crate::{ChannelKey, Epoch, LogTime, Name, QueueId};
 use rkyv::{Archive, Deserialize, Serialize};
+use std::collections::BTreeMap;
 
 /// The sums of a virtual host.
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
@@ -63,7 +64,14 @@ impl VirtualHost {
 
     pub fn browse(&self, name: &[u8], state: MessageState) -> Option<Box<dyn Iterator<Item = Browsed> + '_>> {
         let (id, queue) = self.queues.id_of(name).zip(self.queues.named(name))?;
-        Some(queue.browse(state, self.sessions.held_of(id, queue.channels().clone())))
+        let listed = queue.browse(state, self.sessions.held_of(id, queue.channels().clone()));
+        if state != MessageState::Undelivered {
+            return Some(listed);
+        }
+        // A letter that is being tried again has its reason where it is parked.
+        let parked = self.dead_letters.iter().filter(|(death, _)| *death.queue == *name);
+        let reasons = BTreeMap::from_iter(parked.map(|(death, message)| (message, death.reason)));
+        Some(Box::new(listed.map(move |it| Browsed { reason: it.reason.or(reasons.get(&it.message).copied()), ..it })))
     }
 
     /// A consumer's queue, and all that its scan has to judge: each message, with its priority level and its place.
